@@ -1,0 +1,155 @@
+"""The `repair` harness: show the issue and the code, apply the reply, run the public tests, feed failures back.
+
+An ordinary program for a small Python project in the current folder. It reads the issue from standard input, knows the
+model only as OPENAI_BASE_URL, takes the number of turns as its argument, and prints one JSON line per turn.
+"""
+
+import ast
+import json
+import os
+import re
+import sys
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
+
+TEST_SECONDS = 30
+FEEDBACK_CHARACTERS = 300
+REQUEST = "Reply with the fixed code."
+
+Sources = dict[str, str]
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+def main() -> None:
+    turns = int(sys.argv[1])
+    issue = sys.stdin.read()
+    sources, tests = survey(issue)
+    messages = [{"role": "user", "content": first_message(issue, sources)}]
+    for turn in range(1, turns + 1):
+        reply = complete(messages)
+        edited = apply(reply, sources)
+        for path, text in edited.items():
+            with open(path, "w", encoding="utf-8") as file:
+                file.write(text)
+        sources |= edited
+        print(json.dumps({"turn": turn, "applied": bool(edited)}), flush=True)
+        if turn == turns:
+            return
+        failure = run_tests(tests) if edited else "That reply has no valid code for this project."
+        if failure is None:
+            return
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": f"{failure}\n{REQUEST}"}]
+
+
+def survey(issue: str) -> tuple[Sources, Sources]:
+    """The source files to show (those that the issue names, else all) and the public tests."""
+    sources: Sources = {}
+    tests: Sources = {}
+    for folder, children, names in os.walk("."):
+        children[:] = sorted(child for child in children if not child.startswith("."))
+        for name in sorted(name for name in names if name.endswith(".py") and name != "conftest.py"):
+            path = os.path.relpath(os.path.join(folder, name))
+            with open(path, encoding="utf-8-sig", errors="replace") as file:
+                (tests if name.startswith("test_") or name.endswith("_test.py") else sources)[path] = file.read()
+    words = {word.rstrip(".") for word in re.findall(r"[\w./-]+", issue)}
+    named = {path: text for path, text in sources.items() if {path, os.path.basename(path)} & words}
+    return named or {path: text for path, text in sources.items() if text.strip()}, tests
+
+
+def first_message(issue: str, sources: Sources) -> str:
+    headings = {path: f"# {path}\n" if len(sources) > 1 else "" for path in sources}
+    blocks = [f"```python\n{headings[path]}{text.strip()}\n```" for path, text in sources.items()]
+    return "\n\n".join([*blocks, f"{issue.strip()}\n{REQUEST}"])
+
+
+def complete(messages: list[dict[str, str]]) -> str:
+    url = urlsplit(os.environ["OPENAI_BASE_URL"])
+    connection = HTTPConnection(url.netloc)
+    headers = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', '')}", "Content-Type": "application/json"}
+    body = json.dumps({"model": "policy", "messages": messages}).encode()
+    connection.request("POST", f"{url.path}/chat/completions", body, headers)
+    response = connection.getresponse()
+    if response.status != 200:
+        sys.exit(f"The model API answered {response.status}: {response.read().decode(errors='replace')}")
+    return json.load(response)["choices"][0]["message"]["content"] or ""
+
+
+def apply(reply: str, sources: Sources) -> Sources:
+    """The files as the reply leaves them, from its first block of valid code that redefines something in them."""
+    for code in re.findall(r"```[^\n`]*\n(.*?)(?:```|\Z)", reply, re.DOTALL) or [reply]:
+        if edited := {path: new for path, text in sources.items() if (new := splice(code, text))}:
+            return edited
+    return {}
+
+
+def splice(code: str, source: str) -> str | None:
+    """Put the code's functions and classes in place of their namesakes, with its imports and new helpers.
+
+    Its other statements are dropped: models like to add example calls. A source that does not parse is replaced whole.
+    """
+    new, old = parse(code), parse(source)
+    offered = {node.name: node for node in new or () if isinstance(node, Definition)}
+    if old is None:
+        return code if offered else None
+    replaced = [node for node in old if isinstance(node, Definition) and node.name in offered]
+    if not replaced:
+        return None
+    lines, code_lines = source.split("\n"), code.split("\n")
+    known = {ast.dump(node) for node in old}
+    names = {node.name for node in replaced}
+    additions = [
+        node
+        for node in new or ()
+        if (isinstance(node, ast.Import | ast.ImportFrom) and ast.dump(node) not in known)
+        or (isinstance(node, Definition) and node.name not in names)
+    ]
+    for node in reversed(replaced):
+        lines[span(node)] = code_lines[span(offered[node.name])]
+    start = span(replaced[0]).start
+    lines[start:start] = [line for node in additions for line in [*code_lines[span(node)], ""]]
+    return "\n".join(lines)
+
+
+def parse(code: str) -> list[ast.stmt] | None:
+    try:
+        return ast.parse(code).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def span(node: ast.stmt) -> slice:
+    decorators = node.decorator_list if isinstance(node, Definition) else []
+    return slice((decorators[0] if decorators else node).lineno - 1, node.end_lineno)
+
+
+def run_tests(tests: Sources) -> str | None:
+    """What to tell the model about the first failing public test, or None if all pass."""
+    import subprocess  # A last turn runs no tests, and this import is a tenth of the program's time.
+
+    if not tests:
+        return None
+    # pytest takes five times as long to start, so tests that do not need it get unittest.
+    plain = all("TestCase" in text and "pytest" not in text for text in tests.values())
+    runner = ["unittest", "-f", "-b"] if plain else ["pytest", "-xq", "--tb=short", "-rN", "-p", "no:cacheprovider"]
+    try:
+        result = subprocess.run(
+            [sys.executable, "-m", *runner, *tests],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=TEST_SECONDS,
+            text=True,
+            errors="replace",
+        )
+    except subprocess.TimeoutExpired:
+        return "The tests did not finish."
+    if result.returncode < 0:
+        return "The tests did not finish."
+    if result.returncode == 0:
+        return None
+    output = result.stderr if plain else result.stdout
+    telling = re.findall(r"^(?:E? +assert.*|.*\.assert\w+\(.*|E .*|\w+(?:Error|Exception)\b.*)", output, re.MULTILINE)
+    return "A test failed:\n" + ("\n".join(map(str.strip, telling)) or output)[-FEEDBACK_CHARACTERS:]
+
+
+if __name__ == "__main__":
+    main()

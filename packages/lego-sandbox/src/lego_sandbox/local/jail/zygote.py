@@ -1,0 +1,71 @@
+"""Forks one sandbox per request on standard input, and exits with the host.
+
+It gives up the host's files and, when started by root, root itself before the first fork.
+"""
+
+import marshal
+import os
+import signal
+import socket
+
+from . import linux, mounts, supervisor, wire
+from .layout import UID, Entry
+
+_NOBODY = 65534
+_NAMESPACES = linux.NEWNS | linux.NEWPID | linux.NEWNET | linux.NEWIPC | linux.NEWUTS | linux.NEWCGROUP
+
+
+def main() -> None:
+    requests = socket.socket(fileno=0)
+    failure = None
+    try:
+        _confine(marshal.loads(requests.recv(1 << 20)))
+    except OSError as error:
+        failure = str(error)
+    while descriptors := socket.recv_fds(requests, 16, 2)[1]:
+        with socket.socket(fileno=descriptors[0]) as channel, socket.socket(fileno=descriptors[1]) as handover:
+            try:
+                if failure:
+                    raise OSError(failure)
+                if os.fork() == 0:
+                    _become_sandbox(channel, handover)
+            except OSError as error:
+                wire.refuse(channel, error)
+
+
+def _confine(layout: list[Entry]) -> None:
+    release = os.uname().release
+    if tuple(int(part) for part in release.replace("-", ".").split(".")[:2]) < (5, 14):
+        raise OSError(f"Linux {release} cannot limit each sandbox's processes")
+    os.umask(0o022)
+    if os.geteuid() == 0:
+        linux.call("unshare", linux.NEWNS)
+        mounts.enter_template(layout)
+        os.setgroups([])
+        os.setgid(_NOBODY)
+        os.setuid(_NOBODY)
+    else:
+        linux.unshare_as(UID, linux.NEWNS)
+        mounts.enter_template(layout)
+    linux.filter_system_calls()
+    linux.call("prctl", linux.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+
+def _become_sandbox(channel: socket.socket, handover: socket.socket) -> None:
+    try:
+        channel.set_inheritable(False)
+        null = os.open("/dev/null", os.O_RDWR)
+        for descriptor in range(3):
+            os.dup2(null, descriptor)
+        linux.unshare_as(UID, _NAMESPACES)
+        if os.fork() == 0:  # Only a child enters the new process namespace.
+            supervisor.serve(channel, handover)
+    except (OSError, ValueError) as error:
+        wire.refuse(channel, error)
+    finally:
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
