@@ -1,0 +1,46 @@
+"""A model-API proxy that records the exact tokens sampled for a coding agent."""
+
+from lego_proxy.engine import Engine, GenerateRequest, Generation
+from lego_proxy.errors import (
+    ContextOverflowError,
+    EngineError,
+    EngineUnavailableError,
+    FormatError,
+    JournalError,
+    RolloutError,
+)
+from lego_proxy.formats.base import ChatFormat
+from lego_proxy.formats.load import load_format
+from lego_proxy.journal import JOURNAL_VERSION
+from lego_proxy.messages import Message, Tool, ToolCall
+from lego_proxy.proxy import Endpoint, Proxy
+from lego_proxy.record import Record, Trace, read_journal
+from lego_proxy.scripted import ScriptedEngine
+from lego_proxy.settings import RolloutSettings
+from lego_proxy.tree import Call
+
+__all__ = [
+    "JOURNAL_VERSION",
+    "Call",
+    "ChatFormat",
+    "ContextOverflowError",
+    "Endpoint",
+    "Engine",
+    "EngineError",
+    "EngineUnavailableError",
+    "FormatError",
+    "GenerateRequest",
+    "Generation",
+    "JournalError",
+    "Message",
+    "Proxy",
+    "Record",
+    "RolloutError",
+    "RolloutSettings",
+    "ScriptedEngine",
+    "Tool",
+    "ToolCall",
+    "Trace",
+    "load_format",
+    "read_journal",
+]

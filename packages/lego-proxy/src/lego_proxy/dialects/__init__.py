@@ -1,0 +1,1 @@
+"""The model APIs that harnesses speak. Each translates to and from `lego_proxy.messages` and knows no tokens."""

@@ -1,0 +1,1 @@
+"""Chat formats: messages to tokens and back. Only `load_format` imports transformers or renderers."""

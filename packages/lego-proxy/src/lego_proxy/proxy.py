@@ -1,0 +1,139 @@
+"""The proxy: opens rollouts, serves them, and hands over their records.
+
+A rollout is reached only with its own secret. With a store, one that an earlier process left open goes on from its
+journal when it is next used.
+"""
+
+import asyncio
+import hashlib
+import hmac
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import get_args
+
+from lego_proxy.engine import Engine
+from lego_proxy.errors import RequestError, RolloutError
+from lego_proxy.formats.base import ChatFormat
+from lego_proxy.journal import Journal, MemoryJournal, Opened, check_id
+from lego_proxy.ledger import Ledger
+from lego_proxy.listener import serve, url_of
+from lego_proxy.metrics import Metrics
+from lego_proxy.record import Record, build_record
+from lego_proxy.rollout import Rollout
+from lego_proxy.server import RolloutServer
+from lego_proxy.settings import HistoryMode, RolloutSettings
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What a harness needs. OpenAI clients take `base_url + "/v1"`; Anthropic clients add that themselves."""
+
+    id: str
+    base_url: str
+    api_key: str = field(repr=False)
+
+
+class Proxy:
+    """A model API in front of `engine` that records every call. Use it from one event loop."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        chat_format: ChatFormat,
+        store: Path | None = None,
+        history: HistoryMode = "restore",
+        *,
+        keep_alive: float = 10.0,
+    ) -> None:
+        if history not in get_args(HistoryMode):
+            raise ValueError(f"history is {history!r}; choose 'restore' or 'literal'.")
+        self.metrics = Metrics()
+        self._engine, self._format, self._history = engine, chat_format, history
+        self._store = None if store is None else Path(store)
+        self._server = RolloutServer(self._authorize, self.metrics, keep_alive)
+        self._rollouts: dict[str, Rollout] = {}
+        self._url: str | None = None
+        self.metrics.open_rollouts.set_function(self._rollouts.__len__)
+
+    @asynccontextmanager
+    async def listen(
+        self, host: str = "127.0.0.1", port: int = 0, *, public_url: str | None = None
+    ) -> AsyncIterator[tuple[str, int]]:
+        """Serve harnesses on the running loop. `public_url` is how they reach this listener, if not directly."""
+        async with serve(self._server.handle, host, port) as address:
+            self._url = public_url.rstrip("/") if public_url else url_of(address)
+            try:
+                yield address
+            finally:
+                self._url = None
+
+    def open(self, rollout_id: str | None = None, settings: RolloutSettings | None = None) -> Endpoint:
+        """Start a rollout, under a random id if none is given."""
+        if self._url is None:
+            raise RuntimeError("The proxy is not listening; open rollouts inside `async with proxy.listen()`.")
+        rollout_id = secrets.token_hex(8) if rollout_id is None else rollout_id
+        check_id(rollout_id)
+        if rollout_id in self._rollouts:
+            raise RolloutError(f"Rollout {rollout_id} is already open; give each rollout an id of its own.")
+        api_key = "lego-" + secrets.token_hex(24)
+        opened = Opened(_digest(api_key), settings or RolloutSettings(), self._history, self._format.fingerprint)
+        journal = MemoryJournal() if self._store is None else Journal(self._store, rollout_id)
+        if isinstance(journal, Journal):
+            journal.create(opened)
+        self._admit(Ledger(rollout_id, opened, journal))
+        return Endpoint(rollout_id, f"{self._url}/r/{rollout_id}", api_key)
+
+    def engine_seconds(self, rollout_id: str) -> float:
+        """Wall time so far during which this rollout had at least one request waiting on the engine."""
+        rollout = self._rollouts.get(rollout_id)
+        return rollout.engine_seconds if rollout else self._load(rollout_id).engine_seconds
+
+    async def finish(self, rollout_id: str) -> Record:
+        """Close a rollout, cancel its running calls and return its record. With a store, this can be repeated."""
+        rollout = self._rollouts.get(rollout_id) or self._admit(self._load(rollout_id))
+        ledger = rollout.ledger
+        try:
+            if not ledger.finished:
+                rollout.finish()
+        finally:
+            del self._rollouts[rollout_id]
+        return await asyncio.to_thread(build_record, ledger) if ledger.routes else build_record(ledger)
+
+    def _admit(self, ledger: Ledger) -> Rollout:
+        rollout = self._rollouts[ledger.id] = Rollout(ledger, self._engine, self._format, self.metrics)
+        return rollout
+
+    def _journal(self, rollout_id: str) -> Journal:
+        journal = None if self._store is None else Journal(self._store, rollout_id)
+        if journal is None or not journal.path.exists():
+            raise RolloutError(f"There is no rollout {rollout_id[:140]!r}; open it first.")
+        return journal
+
+    def _load(self, rollout_id: str) -> Ledger:
+        return Ledger.load(self._journal(rollout_id).path.parent, rollout_id)
+
+    def _authorize(self, rollout_id: str, keys: list[str]) -> Rollout:
+        """The open rollout that one of `keys` belongs to. An unknown id and a wrong key look the same."""
+        rollout = self._rollouts.get(rollout_id)
+        try:
+            secret = (rollout.ledger.opened if rollout else self._journal(rollout_id).read_opened()).key_sha256
+        except RolloutError:
+            secret = b""
+        if not any(hmac.compare_digest(_digest(key), secret) for key in keys):
+            raise RequestError("key", "Wrong API key or rollout; use the base_url and api_key that were issued for it.")
+        return rollout or self._resume(rollout_id)
+
+    def _resume(self, rollout_id: str) -> Rollout:
+        ledger = self._load(rollout_id)
+        if ledger.finished:
+            raise RequestError("budget", "This rollout has finished.")
+        if ledger.opened.chat_format != self._format.fingerprint:
+            raise RequestError("budget", "This rollout began under another tokenizer or chat format; finish it.")
+        return self._admit(ledger)
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()

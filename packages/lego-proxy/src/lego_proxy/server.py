@@ -1,0 +1,133 @@
+"""The listener that harnesses reach. It has the model APIs and nothing that opens, reads or ends a rollout.
+
+The key is checked before the body is read. A reply is sent whole, in one write, because harnesses run tools from a
+stream that later breaks; until then a stream carries only keep-alives.
+"""
+
+import asyncio
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable
+
+import msgspec
+from aiohttp import web
+
+from lego_proxy.branches import Sender
+from lego_proxy.dialects.anthropic import AnthropicMessages
+from lego_proxy.dialects.base import Dialect
+from lego_proxy.dialects.chat import ChatCompletions
+from lego_proxy.dialects.responses import Responses
+from lego_proxy.errors import JournalError, RequestError
+from lego_proxy.listener import bearer_token, read_body
+from lego_proxy.messages import Conversation, Reply
+from lego_proxy.metrics import Metrics
+from lego_proxy.rollout import Rollout
+
+MAX_BODY_BYTES = 64 * 2**20
+MAX_PARALLEL_REQUESTS = 64
+_PATH = re.compile(r"/r/([^/]+)/v1/(.+)")
+_DIALECTS: dict[str, type[Dialect]] = {
+    "chat/completions": ChatCompletions,
+    "messages": AnthropicMessages,
+    "messages/count_tokens": AnthropicMessages,
+    "responses": Responses,
+}
+_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+
+
+class RolloutServer:
+    """Answers `POST /r/ID/v1/...` in the dialect of the path."""
+
+    def __init__(self, authorize: Callable[[str, list[str]], Rollout], metrics: Metrics, keep_alive: float) -> None:
+        if not keep_alive > 0:
+            raise ValueError(f"keep_alive is {keep_alive}; give a number of seconds above 0.")
+        self._authorize, self._metrics, self._keep_alive = authorize, metrics, keep_alive
+        self._parallel: Counter[str] = Counter()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = _PATH.fullmatch(request.path)
+        rollout_id, route = path.groups() if path else ("", "")
+        exchange = _Exchange(request, _DIALECTS.get(route, ChatCompletions)())
+        outcome = "disconnected"
+        self._parallel[rollout_id] += 1
+        try:
+            await self._answer(exchange, rollout_id, route)
+            outcome = "ok"
+        except RequestError as error:
+            outcome = error.kind
+            await exchange.refuse(error)
+        except JournalError as error:
+            outcome = "storage"
+            logging.getLogger("lego_proxy").error("%s", error)
+            await exchange.refuse(RequestError("storage", "The proxy cannot use this rollout's journal."))
+        except ConnectionError:
+            pass
+        finally:
+            self._parallel[rollout_id] -= 1
+            if not self._parallel[rollout_id]:
+                del self._parallel[rollout_id]
+            self._metrics.requests.labels(exchange.dialect.name, outcome).inc()
+        return exchange.response
+
+    async def _answer(self, exchange: "_Exchange", rollout_id: str, route: str) -> None:
+        request, dialect = exchange.request, exchange.dialect
+        if request.method != "POST" or route not in _DIALECTS:
+            raise RequestError("not_found", f"No such route; POST to BASE_URL/v1/ and one of {', '.join(_DIALECTS)}.")
+        rollout = self._authorize(rollout_id, [bearer_token(request), request.headers.get("x-api-key", "")])
+        if self._parallel[rollout_id] > MAX_PARALLEL_REQUESTS:
+            raise RequestError("busy", f"A rollout may have {MAX_PARALLEL_REQUESTS} requests at once; try again.")
+        conversation = dialect.parse(await read_body(request, MAX_BODY_BYTES))
+        sender = Sender.from_headers(request.headers)
+        if route == "messages/count_tokens":
+            await exchange.send_json({"input_tokens": await rollout.count_tokens(conversation, sender)})
+        else:
+            await self._reply(exchange, rollout, conversation, sender)
+
+    async def _reply(self, exchange: "_Exchange", rollout: Rollout, conversation: Conversation, sender: Sender) -> None:
+        pinger = asyncio.create_task(exchange.ping(self._keep_alive)) if exchange.dialect.stream else None
+        try:
+            reply = await rollout.complete(conversation, sender)
+        finally:
+            if pinger:
+                pinger.cancel()
+        try:
+            await exchange.send(reply)
+        except (ConnectionError, asyncio.CancelledError):
+            rollout.undelivered(reply.number)
+            raise
+
+
+class _Exchange:
+    """One request and its response. Headers wait for the first keep-alive, so a quick error keeps its HTTP status."""
+
+    def __init__(self, request: web.BaseRequest, dialect: Dialect) -> None:
+        self.request, self.dialect = request, dialect
+        self.response: web.StreamResponse = web.StreamResponse(headers=_STREAM_HEADERS)
+
+    async def ping(self, interval: float) -> None:
+        try:
+            while True:
+                await asyncio.sleep(interval)
+                await self.response.prepare(self.request)
+                await self.response.write(self.dialect.keep_alive())
+        except ConnectionError:
+            pass  # the handler is cancelled for the same reason
+
+    async def send(self, reply: Reply) -> None:
+        if not self.dialect.stream:
+            await self.send_json(self.dialect.body(reply))
+            return
+        await self.response.prepare(self.request)
+        await self.response.write_eof(self.dialect.events(reply))
+
+    async def send_json(self, body: object, status: int = 200) -> None:
+        self.response = web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+        await self.response.prepare(self.request)
+        await self.response.write_eof()
+
+    async def refuse(self, error: RequestError) -> None:
+        if self.response.prepared:
+            await self.response.write_eof(self.dialect.error_event(error))
+        else:
+            await self.send_json(self.dialect.error(error), self.dialect.status(error))
