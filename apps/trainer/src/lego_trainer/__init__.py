@@ -1,0 +1,1 @@
+"""The trainer: it composes the lego packages into the `lego-rl` command."""

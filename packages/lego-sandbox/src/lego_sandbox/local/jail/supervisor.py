@@ -29,7 +29,9 @@ def serve(channel: socket.socket, handover: socket.socket) -> None:
         reply: object
         match request:
             case ("exec", argv, env, stdin):
-                reply = command.run(argv, env, stdin, workdir, limits["memory_mb"] * _MB, limits["output_mb"] * _MB, channel)
+                reply = command.run(
+                    argv, env, stdin, workdir, limits["memory_mb"] * _MB, limits["output_mb"] * _MB, channel
+                )
             case ("write", written):
                 reply = files.try_write(workdir, written)
             case ("read", path):

@@ -1,0 +1,1 @@
+"""The bundled tasks and settings of `lego-rl demo`."""

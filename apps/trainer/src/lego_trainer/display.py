@@ -1,0 +1,51 @@
+"""Progress on standard error: a line per step, and live bars on a terminal."""
+
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from .config import RunConfig
+
+
+class Display:
+    def __init__(self, config: RunConfig, done: int) -> None:
+        console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._bars = Progress(
+            *columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=600
+        )
+        self._steps = config.steps
+        self._per_step = config.loop.groups_per_step * config.loop.group_size
+        self._training = self._bars.add_task(
+            "training rollouts", total=config.steps * self._per_step, completed=done * self._per_step
+        )
+        self._validation = self._bars.add_task("validation rollouts", visible=False)
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bars.stop()
+
+    def validating(self, rollouts: int) -> None:
+        self._bars.reset(self._validation, total=rollouts, visible=True)
+
+    def rollout_done(self, validation: bool) -> None:
+        self._bars.advance(self._validation if validation else self._training)
+
+    def step_done(self, metrics: dict[str, Any]) -> None:
+        self._bars.update(self._validation, visible=False)
+        parts = [f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}"]
+        if metrics["step"]:
+            pearson = "n/a" if metrics["pearson"] is None else f"{metrics['pearson']:.4f}"
+            parts += [f"reward {metrics['reward']:.2f}", f"pearson {pearson}", f"{metrics['seconds']:.1f} s"]
+            if metrics["scored"] < metrics["rollouts"]:
+                parts.append(f"{metrics['rollouts'] - metrics['scored']} rollouts not scored")
+            if metrics["grad_norm"] is None:
+                parts.append("update skipped: the gradient was not finite")
+        if "val_reward" in metrics:
+            coverage = f"{metrics['val_scored']} of {metrics['val_rollouts']} rollouts"
+            parts.append(f"held-out solve rate {metrics['val_reward']:.1%} ({coverage})")
+        self._bars.console.print("  ".join(parts))

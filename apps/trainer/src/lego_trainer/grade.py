@@ -1,0 +1,46 @@
+"""`lego-rl grade`: one trial, with a script in the agent's place."""
+
+from pathlib import Path
+from typing import Any
+
+from lego_data import read_task
+from lego_sandbox import Files, Launch, LocalBackend, SandboxError
+from lego_verifier import GraderError
+
+from .termination import Termination, agent_termination
+from .trial import Trials, require_sandbox
+
+
+async def grade(path: Path, oracle: bool, script: Path | None) -> dict[str, Any]:
+    """With neither `oracle` nor `script`, nothing is changed."""
+    task = read_task(path)
+    require_sandbox(task)
+    files: Files = task.solution() if oracle else {"solve.sh": (0o100755, script.read_bytes() if script else b"")}
+    async with LocalBackend() as backend:
+        trials = Trials(backend)
+        attempt = await trials.attempt(task, script_launch(files))
+        report = {"task": task.id, "exit_code": attempt.result.exit_code, "agent_output": attempt.result.output}
+        try:
+            verdict = await trials.grade(task, attempt.changes)
+        except (GraderError, SandboxError) as error:
+            return {
+                "reward": None,
+                "weight": 0,
+                "termination": Termination.GRADER_FAILED,
+                "reason": str(error),
+                **report,
+            }
+    outcome = {"reward": verdict.reward, "weight": 1, "termination": agent_termination(attempt.result)}
+    return {
+        **outcome,
+        "reason": verdict.reason,
+        **report,
+        "set_aside": verdict.set_aside,
+        "test_output": verdict.output,
+    }
+
+
+def script_launch(files: Files) -> Launch:
+    """Runs `solve.sh` from among `files` by its `#!` line, or else with bash, from where Harbor puts it."""
+    placed = {f"/solution/{name}": file for name, file in files.items()}
+    return Launch(["bash", "-c", "chmod +x /solution/solve.sh && /solution/solve.sh"], files=placed)

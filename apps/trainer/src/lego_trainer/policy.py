@@ -1,0 +1,115 @@
+"""A transformers model run on a flat list of tokens, with attention supplied by the caller.
+
+The engine supplies attention over its cache and the learner over a prefix tree; all else is the model's own code.
+`Policy.load` proves that this gives the model's own probabilities, and refuses a model for which it does not.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+
+import lego_r3
+from lego_gspo import TreeAttention, pack_tree
+
+from .config import ModelConfig
+from .errors import SetupError
+
+Attend = Callable[[Tensor, Tensor, Tensor, float | None, int | None], Tensor]
+"""Query, key and value as [1, heads, tokens, head size], the scale and the sliding window; called once per layer."""
+
+_ATTENTION = "lego_rl"
+
+
+class Policy:
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.config = model.config.get_text_config()
+        self.head: Tensor = model.get_output_embeddings().weight
+        # Granite divides its logits, and Cohere multiplies them.
+        self.logit_divisor: float = getattr(self.config, "logits_scaling", 1) / getattr(self.config, "logit_scale", 1)
+        self.is_moe = bool(lego_r3.find_routers(model))
+
+    @classmethod
+    def load(cls, config: ModelConfig) -> Self:
+        """The model in float32, with dropout off."""
+        device = _device(config)
+        AttentionInterface.register(_ATTENTION, _attention)
+        try:
+            model: Any = AutoModelForCausalLM.from_pretrained(config.name, dtype=torch.float32)
+            policy = cls(model.to(device).eval())
+        except (OSError, ValueError) as error:
+            raise SetupError(f"model {config.name!r} does not load: {str(error).splitlines()[0]}") from error
+        policy._adopt_attention(config.name)
+        return policy
+
+    def copy(self, dtype: torch.dtype) -> "Policy":
+        """Only parameters change type: rotary frequencies and other buffers need their precision."""
+        converted = {id(p): nn.Parameter(p.detach().to(dtype, copy=True), p.requires_grad) for p in self.parameters()}
+        return Policy(copy.deepcopy(self.model, converted))
+
+    def parameters(self) -> list[nn.Parameter]:
+        return list(self.model.parameters())
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[tokens, hidden size], ready for `head`."""
+        ids, position_ids = (tensor[None].to(self.head.device) for tensor in (tokens, positions))
+        output = self.model.base_model(input_ids=ids, position_ids=position_ids, use_cache=False, attend=attend)
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    @torch.no_grad()
+    def _adopt_attention(self, name: str) -> None:
+        rows = torch.tensor([[5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13, 14]])
+        expected = self.model(input_ids=rows[:, :-1].to(self.head.device)).logits.flatten(0, 1).log_softmax(-1)
+        tree = pack_tree(list(rows), [torch.arange(6) > 0] * 2)
+        self.model.set_attn_implementation(_ATTENTION)
+        try:
+            hidden = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, self.head.device))
+            ours = (hidden[tree.sources] @ self.head.T / self.logit_divisor).log_softmax(-1)
+            same = torch.allclose(ours, expected, atol=2e-3, rtol=0)
+        except (NotImplementedError, TypeError):
+            same = False
+        if not same:
+            raise SetupError(
+                f"model {name!r} ({self.config.model_type}) cannot be trained exactly: it has recurrent layers, "
+                "attention sinks or capped logits; use a plain-attention model such as Llama, Qwen3 or Granite"
+            )
+
+
+def context_limit(name: str) -> int | None:
+    """The model's longest sequence. This is also the quick check that the model exists."""
+    try:
+        config = AutoConfig.from_pretrained(name).get_text_config()
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"model {name!r} was not found or cannot be read ({str(error).splitlines()[0][:160]}); "
+            "set model.name to a Hugging Face model that you can download, or to a folder with config.json"
+        ) from error
+    return getattr(config, "max_position_embeddings", None)
+
+
+def compute_dtype(config: ModelConfig) -> torch.dtype:
+    if config.dtype != "auto":
+        return torch.bfloat16 if config.dtype == "bfloat16" else torch.float32
+    # Emulated bfloat16 is several times slower than float32.
+    on_cuda = _device(config) == "cuda"
+    native = torch.cuda.is_bf16_supported(False) if on_cuda else torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def _device(config: ModelConfig) -> str:
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise SetupError("model.device is 'cuda', but torch sees no GPU; set it to 'auto' or 'cpu'")
+    return "cuda" if config.device != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **options: Any
+) -> tuple[Tensor, None]:
+    if options.get("softcap") is not None or options.get("s_aux") is not None:
+        raise NotImplementedError("capped attention scores and attention sinks")
+    return attend(query, key, value, options.get("scaling"), options.get("sliding_window")).transpose(1, 2), None

@@ -1,0 +1,89 @@
+"""One rollout: the harness works through the proxy, and the verifier scores it. It always returns a `Rollout`."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from lego_data import Task
+from lego_proxy import Proxy, Record, RolloutSettings, Trace
+from lego_sandbox import HARNESSES, Connection
+from lego_verifier import Verdict
+
+from .config import RolloutConfig
+from .termination import Termination, agent_termination
+from .trial import Attempt, Trials
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    task: Task
+    seed: int
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Rollout:
+    job: Job
+    termination: Termination
+    traces: Sequence[Trace] = ()
+    turns: int = 0
+    attempt: Attempt | None = None
+    verdict: Verdict | None = None
+    error: str | None = None
+    seconds: float = 0
+
+    @property
+    def reward(self) -> float | None:
+        return self.verdict.reward if self.verdict else None
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(int(trace.mask.sum()) for trace in self.traces)
+
+
+class RolloutWorker:
+    def __init__(self, config: RolloutConfig, proxy: Proxy, address: tuple[str, int], trials: Trials) -> None:
+        self._config, self._proxy, self._address, self._trials = config, proxy, address, trials
+        self._slots = asyncio.Semaphore(config.concurrency)
+
+    async def run(self, job: Job) -> Rollout:
+        async with self._slots:
+            started = time.monotonic()
+            return replace(await self._run(job), seconds=time.monotonic() - started)
+
+    async def _run(self, job: Job) -> Rollout:
+        rollout = Rollout(job, Termination.SETUP_FAILED)
+        try:
+            attempt, record = await self._act(job)
+            rollout = Rollout(job, Termination.GRADER_FAILED, record.traces, record.turns, attempt)
+            if record.engine_error:
+                return replace(rollout, termination=Termination.ENGINE_FAILED, error=record.engine_error)
+            if not rollout.sampled_tokens:
+                error = f"the harness got no reply: {attempt.result.output.strip()[-300:]}"
+                return replace(rollout, termination=Termination.NOTHING_SAMPLED, error=error)
+            verdict = await self._trials.grade(job.task, attempt.changes)
+            return replace(rollout, termination=agent_termination(attempt.result, record), verdict=verdict)
+        except Exception as error:  # noqa: BLE001 - the rollout boundary: one failure must not end the run.
+            return replace(rollout, error=f"{type(error).__name__}: {error}")
+
+    async def _act(self, job: Job) -> tuple[Attempt, Record]:
+        config = self._config
+        settings = RolloutSettings(
+            temperature=job.temperature,
+            seed=job.seed,
+            max_turns=config.max_turns,
+            max_reply_tokens=config.max_reply_tokens,
+            max_context_tokens=config.max_context_tokens,
+        )
+        endpoint = self._proxy.open(job.id, settings)
+        try:
+            connection = Connection(endpoint.base_url, endpoint.api_key, config.max_turns)
+            launch = HARNESSES[config.harness](job.task.instruction, connection)
+            waiting = partial(self._proxy.engine_seconds, job.id)
+            attempt = await self._trials.attempt(job.task, launch, self._address, waiting)
+        finally:
+            record = await self._proxy.finish(job.id)
+        return attempt, record

@@ -1,0 +1,163 @@
+"""A run is a folder of plain files. Logs only grow by whole lines, and everything else appears by one rename."""
+
+import fcntl
+import json
+import os
+import shutil
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from .buffer import Progress
+from .config import RunConfig
+from .errors import SetupError
+from .rollout import Rollout
+
+FORMAT_VERSION = 1
+_OURS = ("config.toml", "metrics.jsonl", "rollouts.jsonl", "rollouts", "journals", "checkpoints", "model")
+_KEPT_OUTPUT = 64 * 1024
+
+
+class RunFolder:
+    def __init__(self, path: Path, launch: int) -> None:
+        self.path, self._launch = path, launch
+        self.journals, self.model = path / "journals", path / "model"
+
+    def rollout_id(self, name: str) -> str:
+        """Work that is repeated after a resume does not overwrite its first record."""
+        return name if self._launch == 1 else f"{name}.{self._launch}"
+
+    def add_rollout(self, rollout: Rollout) -> None:
+        summary = {
+            "id": rollout.job.id,
+            "task": rollout.job.task.id,
+            "reward": rollout.reward,
+            "weight": int(rollout.reward is not None),
+            "termination": rollout.termination,
+            "turns": rollout.turns,
+            "sampled_tokens": rollout.sampled_tokens,
+            "seconds": round(rollout.seconds, 3),
+            "error": rollout.error,
+        }
+        details = {**summary, "verdict": rollout.verdict and asdict(rollout.verdict)}
+        if attempt := rollout.attempt:
+            details["harness"] = {
+                "exit_code": attempt.result.exit_code,
+                "output": attempt.result.output[-_KEPT_OUTPUT:],
+            }
+            details["changes"] = attempt.changes and {
+                path: file and {"mode": f"{file[0]:o}", "content": file[1].decode(errors="surrogateescape")}
+                for path, file in attempt.changes.items()
+            }
+        _replace(self.path / "rollouts" / f"{rollout.job.id}.json", json.dumps(details, indent=1))
+        _append(self.path / "rollouts.jsonl", summary)
+
+    def add_metrics(self, metrics: dict[str, Any]) -> None:
+        _append(self.path / "metrics.jsonl", metrics, durable=True)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in _whole_lines(self.path / "metrics.jsonl")]
+
+    def latest_checkpoint(self) -> tuple[Progress, Path | None]:
+        """Where to go on from, and the learner's file."""
+        folders = sorted(self.path.glob("checkpoints/step-*[0-9]"))
+        if not folders:
+            return Progress(), None
+        return Progress(**json.loads((folders[-1] / "progress.json").read_text())), folders[-1] / "learner.pt"
+
+    @contextmanager
+    def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
+        """Gives the path for the learner's file. Older checkpoints go only once this one is whole."""
+        target = self.path / "checkpoints" / f"step-{progress.step:06}"
+        with staged(target) as folder:
+            (folder / "progress.json").write_text(json.dumps(asdict(progress)))
+            yield folder / "learner.pt"
+        for older in set(target.parent.glob("step-*")) - {target}:
+            shutil.rmtree(older)
+
+    def rewind(self, step: int) -> None:
+        """Steps after the checkpoint will run again, and a crash may have left half a line."""
+        kept = [metrics for metrics in self.metrics() if metrics["step"] <= step]
+        _replace(self.path / "metrics.jsonl", "".join(json.dumps(metrics) + "\n" for metrics in kept))
+        _replace(self.path / "rollouts.jsonl", "".join(_whole_lines(self.path / "rollouts.jsonl")))
+
+
+def check_folder(config: RunConfig) -> int:
+    """How often the run in this folder has been launched. Raises unless the config can go on with it."""
+    path = config.out
+    if not (path / "run.json").exists():
+        if taken := [name for name in _OURS if (path / name).exists()]:
+            raise SetupError(
+                f"{path} is not a run but holds {taken[0]}, which a run would overwrite; pass another --out"
+            )
+        return 0
+    state = json.loads((path / "run.json").read_text())
+    if state["format"] > FORMAT_VERSION:
+        raise SetupError(f"{path} has format {state['format']}, from a newer lego-rl; upgrade to open it")
+    if (path / "config.toml").exists():
+        stored = tomllib.loads((path / "config.toml").read_text(encoding="utf-8"))
+        for key, old, new in (
+            ("model", stored["model"]["name"], config.model.name),
+            ("seed", stored["seed"], config.seed),
+        ):
+            if old != new:
+                raise SetupError(f"{path} holds a run with {key} {old!r}, not {new!r}; pass another --out")
+    return int(state["launches"])
+
+
+@contextmanager
+def open_run(config: RunConfig) -> Iterator[RunFolder]:
+    """Create the folder or take it over, and keep other trainers out."""
+    path = config.out
+    path.mkdir(parents=True, exist_ok=True)
+    with open(path / ".lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"another trainer is working in {path}; stop it, or pass another --out") from None
+        launch = check_folder(config) + 1
+        _replace(path / "run.json", json.dumps({"format": FORMAT_VERSION, "launches": launch}))
+        _replace(path / "config.toml", tomli_w.dumps(config.model_dump(mode="json", exclude_none=True)))
+        for name in ("rollouts", "journals", "checkpoints"):
+            (path / name).mkdir(exist_ok=True)
+        folder = RunFolder(path, launch)
+        folder.rewind(folder.latest_checkpoint()[0].step)
+        yield folder
+
+
+@contextmanager
+def staged(target: Path) -> Iterator[Path]:
+    """An empty folder that takes `target`'s place once it is filled and on disk."""
+    stage = target.with_name(f"{target.name}.partial")
+    shutil.rmtree(stage, ignore_errors=True)
+    stage.mkdir()
+    yield stage
+    for path in stage.iterdir():
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+    shutil.rmtree(target, ignore_errors=True)
+    stage.rename(target)
+
+
+def _replace(path: Path, text: str) -> None:
+    stage = path.with_name(f"{path.name}.partial")
+    stage.write_text(text, encoding="utf-8")
+    stage.replace(path)
+
+
+def _append(path: Path, record: dict[str, Any], durable: bool = False) -> None:
+    with open(path, "a") as file:
+        print(json.dumps(record), file=file, flush=True)
+        if durable:
+            os.fsync(file.fileno())
+
+
+def _whole_lines(path: Path) -> list[str]:
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [line for line in lines if line.endswith("\n")]

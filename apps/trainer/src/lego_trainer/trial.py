@@ -1,0 +1,74 @@
+"""One attempt at a task: something runs in a sandbox, and a fresh sandbox grades the changes that it left."""
+
+import asyncio
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from lego_data import Task
+from lego_sandbox import Backend, ExecResult, Files, Launch, Limits, SandboxError, Spec
+from lego_verifier import HiddenTests, Verdict, Verifier
+
+from .errors import SetupError
+
+_REMEMBERED_VERDICTS = 1024
+
+
+@dataclass(frozen=True)
+class Attempt:
+    result: ExecResult
+    changes: Files | None
+    """None if they were too large to take."""
+
+
+class Trials:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._verdicts: OrderedDict[bytes, asyncio.Future[Verdict | None]] = OrderedDict()
+
+    async def attempt(
+        self,
+        task: Task,
+        launch: Launch,
+        endpoint: tuple[str, int] | None = None,
+        uncharged: Callable[[], float] | None = None,
+    ) -> Attempt:
+        async with self._backend.start(replace(_spec(task), endpoint=endpoint)) as sandbox:
+            if not await sandbox.write(launch.files):
+                raise SandboxError("the agent's program does not fit; raise storage_mb in task.toml")
+            result = await sandbox.exec(
+                launch.argv, timeout=task.agent_timeout, env=launch.env, stdin=launch.stdin, uncharged=uncharged
+            )
+            return Attempt(result, await sandbox.changes())
+
+    async def grade(self, task: Task, changes: Files | None) -> Verdict:
+        """Identical changes to one task are graded once, unless the tests left no report."""
+        key = hashlib.sha256(ascii((task.path, changes and sorted(changes.items()))).encode()).digest()
+        if key in self._verdicts and (known := await asyncio.shield(self._verdicts[key])):
+            return known
+        shared = self._verdicts[key] = asyncio.get_running_loop().create_future()
+        if len(self._verdicts) > _REMEMBERED_VERDICTS:
+            self._verdicts.popitem(last=False)
+        verdict = None
+        try:
+            spec = _spec(task)
+            tests = HiddenTests(
+                task.hidden_tests(), task.fail_to_pass, task.pass_to_pass, task.runner, task.verifier_timeout
+            )
+            verdict = await Verifier(tests, lambda: self._backend.start(spec)).grade(changes)
+        finally:
+            shared.set_result(verdict if verdict and verdict.results else None)
+        return verdict
+
+
+def require_sandbox(task: Task) -> None:
+    if not task.python_only:
+        raise SetupError(
+            f"{task.path} needs its own image, and only the local sandbox is available; if Python and pytest are "
+            "enough for it, set python_only = true under [metadata.lego] in its task.toml"
+        )
+
+
+def _spec(task: Task) -> Spec:
+    return Spec(task.workdir, task.repository(), Limits(memory_mb=task.memory_mb, disk_mb=task.storage_mb))

@@ -1,0 +1,48 @@
+"""Attention over a packed tree: every token sees its ancestors and itself, with no mask over the whole tree.
+
+In depth-first order, a run of tokens has no ancestor outside the run that is not an ancestor of its first token. So a
+run's keys are that one path and the run itself.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from .tree import PackedTree
+
+_SHORTEST_RUN, _LONGEST_RUN = 128, 2048
+
+
+class TreeAttention:
+    """Plans once per tree, then serves every layer."""
+
+    def __init__(self, tree: PackedTree, device: torch.device | str = "cpu") -> None:
+        self._run_sizes: list[int] = []
+        keys, start = [], 0
+        while start < len(tree.tokens):
+            path = (tree.ends[:start] > start).nonzero()[:, 0]
+            # A run about as long as its path keeps the copies of keys in proportion to the tokens.
+            stop = min(start + min(max(len(path), _SHORTEST_RUN), _LONGEST_RUN), len(tree.tokens))
+            keys.append(torch.cat([path, torch.arange(start, stop)]))
+            self._run_sizes.append(stop - start)
+            start = stop
+        self._key_sizes = [len(run) for run in keys]
+        self._keys = torch.cat(keys).to(device)
+        self._ends, self._positions = tree.ends.to(device), tree.positions.to(device)
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None, window: int | None = None
+    ) -> Tensor:
+        """All tensors are [1, heads, N, head size]. `window` is a sliding window's width in positions."""
+        if window not in self._masks:
+            runs = zip(self._keys.split(self._key_sizes), self._run_sizes, strict=True)
+            self._masks[window] = [self._mask(keys, keys[-size:, None], window) for keys, size in runs]
+        keys, values = (t.index_select(2, self._keys).split(self._key_sizes, 2) for t in (key, value))
+        runs_qkvm = zip(query.split(self._run_sizes, 2), keys, values, self._masks[window], strict=True)
+        outputs = [scaled_dot_product_attention(q, k, v, m, scale=scale, enable_gqa=True) for q, k, v, m in runs_qkvm]
+        return torch.cat(outputs, 2)
+
+    def _mask(self, keys_K: Tensor, queries_Q1: Tensor, window: int | None) -> Tensor:
+        mask = (keys_K <= queries_Q1) & (queries_Q1 < self._ends[keys_K])
+        return mask if window is None else mask & (self._positions[queries_Q1] - self._positions[keys_K] < window)

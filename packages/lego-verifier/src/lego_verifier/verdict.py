@@ -1,0 +1,48 @@
+"""The rule: 1 only if every FAIL_TO_PASS test passes and no PASS_TO_PASS test regresses. No news is a failure."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .shell import Files
+
+
+@dataclass(frozen=True)
+class HiddenTests:
+    files: Files
+    """Written over the agent's work, relative to the working directory."""
+    fail_to_pass: Sequence[str]
+    """Ids as pytest writes them: `path.py::Class::test`."""
+    pass_to_pass: Sequence[str] = ()
+    runner: Literal["pytest", "unittest"] = "pytest"
+    timeout: float = 600
+
+    def __post_init__(self) -> None:
+        if not self.fail_to_pass:
+            raise ValueError("FAIL_TO_PASS is empty, so doing nothing would score 1; list a test that the fix repairs")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reward: float
+    reason: str
+    results: Mapping[str, str] = field(default_factory=dict)
+    """By test id: passed, failed or skipped."""
+    output: str = ""
+    set_aside: Sequence[str] = ()
+    """Changed paths that were not applied because they steer the test runner."""
+
+
+def judge(tests: HiddenTests, results: Mapping[str, str], exit_code: int) -> tuple[float, str]:
+    """The reward and the reason for it."""
+    for name, ids, accepted in (
+        ("FAIL_TO_PASS", tests.fail_to_pass, {"passed"}),
+        # A test that skips on this machine has not regressed.
+        ("PASS_TO_PASS", tests.pass_to_pass, {"passed", "skipped"}),
+    ):
+        for test in ids:
+            if results.get(test) not in accepted:
+                return 0.0, f"{name} test {test}: {results.get(test, 'did not run')}"
+    if exit_code != int("failed" in results.values()):
+        return 0.0, f"exit code {exit_code} contradicts the test report"
+    return 1.0, "all listed tests pass"
