@@ -33,6 +33,10 @@ class RolloutError(ValueError):
     """A rollout id is malformed, taken or unknown."""
 
 
+class UnknownRolloutError(RolloutError):
+    """No rollout has this id."""
+
+
 class RequestError(Exception):
     """A harness's request is refused. The dialect turns `kind` into its own status and error shape."""
 

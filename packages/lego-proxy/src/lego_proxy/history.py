@@ -17,6 +17,8 @@ from lego_proxy.messages import Conversation, Message
 from lego_proxy.settings import HistoryMode
 from lego_proxy.tree import Call, TokenTree
 
+_CANDIDATES = 64  # of the replies that share one text, the latest that are considered
+
 
 @dataclass(frozen=True)
 class Match:
@@ -49,26 +51,35 @@ class History:
     def replies_to(self, key: bytes) -> list[Call]:
         return self._by_context.get(key, [])
 
-    def match(self, conversation: Conversation, agent: str) -> Match:
-        messages = conversation.messages
+    def match(self, conversation: Conversation, agent: str, lost: set[int]) -> Match:
+        """`lost` holds the numbers of the replies that are not thought to have arrived."""
         key, contexts = self._keys(conversation)
         anchor, start, restored, echoed = None, 0, {}, []
         for index, context in reversed(contexts):
-            message, mark = messages[index], _mark(messages[index])
-            in_place = [call for call in self.replies_to(context) if _mark(call.reply) == mark]
-            # An empty turn identifies nothing, so it is recognised only in the place where it was sampled.
-            candidates = in_place or (self._by_mark.get(mark, []) if mark else [])
-            if not candidates:
-                continue
-            call = max(candidates, key=lambda c: (c.reply.reasoning == message.reasoning, c.agent == agent, c.number))
-            echoed.append(call)
-            if self._mode == "literal" and _verbatim(call.reply) != _verbatim(message):
+            message = conversation.messages[index]
+            call, in_place = self._recognise(message, context, agent, lost)
+            if call and (in_place or message.calls):  # the same text in another place may be a coincidence
+                echoed.append(call)
+            if call is None or (self._mode == "literal" and _verbatim(call.reply) != _verbatim(message)):
                 continue
             if in_place:
                 anchor, start = call, index + 1
                 break
             restored[index] = call
         return Match(key, anchor, start, dict(reversed(restored.items())), echoed)
+
+    def _recognise(self, message: Message, context: bytes, agent: str, lost: set[int]) -> tuple[Call | None, bool]:
+        """The call that most likely wrote a turn, and whether it did so in this same context."""
+        mark = _mark(message)
+        in_place = [call for call in self.replies_to(context) if _mark(call.reply) == mark]
+        if not mark:  # an empty turn identifies nothing, and a harness inserts one when a stream is cut
+            in_place = [call for call in in_place if call.number not in lost]
+        best = max(
+            in_place or (self._by_mark.get(mark, [])[-_CANDIDATES:] if mark else []),
+            key=lambda c: (c.number not in lost, c.reply.reasoning == message.reasoning, c.agent == agent, c.number),
+            default=None,
+        )
+        return best, bool(in_place)
 
     def _keys(self, conversation: Conversation) -> tuple[bytes, list[tuple[int, bytes]]]:
         """A digest of the whole conversation, and one of everything before each assistant turn."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import get_args
 
 from lego_proxy.engine import Engine
-from lego_proxy.errors import RequestError, RolloutError
+from lego_proxy.errors import RequestError, RolloutError, UnknownRolloutError
 from lego_proxy.formats.base import ChatFormat
 from lego_proxy.journal import Journal, MemoryJournal, Opened, check_id
 from lego_proxy.ledger import Ledger
@@ -109,7 +109,7 @@ class Proxy:
     def _journal(self, rollout_id: str) -> Journal:
         journal = None if self._store is None else Journal(self._store, rollout_id)
         if journal is None or not journal.path.exists():
-            raise RolloutError(f"There is no rollout {rollout_id[:140]!r}; open it first.")
+            raise UnknownRolloutError(f"There is no rollout {rollout_id[:140]!r}; open it first.")
         return journal
 
     def _load(self, rollout_id: str) -> Ledger:

@@ -91,18 +91,20 @@ def build_record(ledger: Ledger) -> Record:
 
 
 def _rows(ledger: Ledger) -> list[list[Call]]:
-    """Group the trained calls into rows. A call joins the row of the earliest child that contains all of it."""
+    """Group the trained calls into as few rows as can hold them, children first."""
     calls = ledger.tree.calls
     rows: list[list[Call]] = []
-    continued: dict[int, list[Call]] = {}
+    containing: dict[int, list[Call]] = {}  # a row that holds all of this call
+    crossing: dict[int, list[Call]] = {}  # a row that holds only its beginning, as a retry's does
     for call in reversed(calls.values()):
-        row = continued.get(call.number)
+        row = containing.get(call.number)
         if call.number not in ledger.lost and call.label in ledger.opened.settings.train_on:
             if row is None:
                 rows.append(row := [])
             row.append(call)
-        if row and call.parent is not None and call.start == calls[call.parent].end:
-            continued[call.parent] = row
+        row = row or crossing.get(call.number)
+        if row and call.parent is not None:
+            (containing if call.start == calls[call.parent].end else crossing)[call.parent] = row
     return sorted((row[::-1] for row in rows), key=lambda row: row[0].number)
 
 

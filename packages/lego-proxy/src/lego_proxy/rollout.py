@@ -59,7 +59,7 @@ class Rollout:
     async def complete(self, conversation: Conversation, sender: Sender) -> Reply:
         """Sample and record the next turn, or raise `RequestError`."""
         self._check_open()
-        match = self.ledger.history.match(conversation, sender.agent)
+        match = self.ledger.history.match(conversation, sender.agent, self.ledger.lost)
         self._note_delivery(match, sender.agent)
         with self._turn():
             try:
@@ -72,8 +72,9 @@ class Rollout:
 
     async def count_tokens(self, conversation: Conversation, sender: Sender) -> int:
         """The length of the prompt that this conversation would get. Records nothing."""
+        match = self.ledger.history.match(conversation, sender.agent, self.ledger.lost)
         try:
-            prompt, _ = await self._prompt(conversation, self.ledger.history.match(conversation, sender.agent))
+            prompt, _ = await self._prompt(conversation, match)
         except PromptTooLongError as error:
             return error.tokens
         return len(prompt)

@@ -58,7 +58,7 @@ class ScriptedEngine:
 
     def logprobs(self, token_ids: Tokens, temperature: float = 1.0) -> NDArray[np.float32]:
         """[T]: what this engine reports for each token of a sequence, given those before it."""
-        return (-(1 + _states(token_ids) % 4093) / 1024 / (temperature or 1.0)).astype(np.float32)
+        return (-(256 + _states(token_ids) % 4093) / 1024 / (temperature or 1.0)).astype(np.float32)
 
     def routes(self, token_ids: Tokens, start: int = 0) -> Routes | None:
         """[T - 1 - start, layers, k]: what this engine reports for each input position of a sequence."""

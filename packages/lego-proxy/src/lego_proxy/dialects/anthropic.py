@@ -126,7 +126,7 @@ class AnthropicMessages(Dialect):
 
     def events(self, reply: Reply) -> bytes:
         whole = self.body(reply)
-        opening = whole | {"content": [], "stop_reason": None, "usage": whole["usage"] | {"output_tokens": 0}}
+        opening: Json = whole | {"content": [], "stop_reason": None, "usage": whole["usage"] | {"output_tokens": 0}}
         events = [_event("message_start", message=opening)]
         for index, block in enumerate(whole["content"]):
             empty, deltas = _split(block)

@@ -17,7 +17,7 @@ MAX_TOOLS = 2_000
 Json = dict[str, Any]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 _T = TypeVar("_T")
-_STATUS: dict[Refusal, int] = {
+STATUS: dict[Refusal, int] = {
     "invalid": 400,
     "overflow": 400,
     "key": 401,
@@ -65,7 +65,7 @@ class Dialect(ABC):
     def keep_alive(self) -> bytes: ...
 
     def status(self, error: RequestError) -> int:
-        return _STATUS[error.kind]
+        return STATUS[error.kind]
 
     def error(self, error: RequestError) -> Json:
         codes = {"overflow": "context_length_exceeded", "key": "invalid_api_key", "busy": "rate_limit_exceeded"}

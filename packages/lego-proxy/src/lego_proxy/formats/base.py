@@ -7,7 +7,7 @@ import functools
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -47,7 +47,7 @@ class ChatFormat(ABC):
         self.name = name
         self.stop_token_ids = tuple(dict.fromkeys(stop_token_ids))
         self._vocabulary = vocabulary
-        self._escape = vocabulary.escape
+        self._escape: Callable[[str], str] = vocabulary.escape
         self._specs = functools.lru_cache(32)(self._build_specs)
         self._late_system = True
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
-from renderers import base, configs
+from renderers import base, configs  # type: ignore[import-untyped]
 
 from lego_proxy.errors import FormatError
 from lego_proxy.formats.base import ChatFormat, Json, Parsed, SampledTurn

@@ -66,7 +66,7 @@ class Vocabulary:
         return [real_ids.get(i, i) for i in _ids(tokenizer, text.replace(_BREAK, "").replace(_LITERAL, ESCAPE))]
 
     @functools.cached_property
-    def _aliased(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _aliased(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """The same tokenizer with each control token under a name that content cannot guess, and its real ids."""
         assert self._backend
         tokenizer, real_ids, controls = Tokenizer(self._backend.model), {}, set(self.controls)
