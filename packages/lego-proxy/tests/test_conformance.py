@@ -33,7 +33,7 @@ MODEL = os.environ.get("LEGO_PROXY_TEST_VLLM_MODEL", SMOLLM)
 
 def toy_model(request):
     """Counts upwards for ever. When sampling, the seed picks where it starts."""
-    first = 100 + int(request.prompt[-1]) % 900 + ((request.seed or 0) % 3 if request.temperature else 0)
+    first = 100 + int(request.prompt[-1]) % 900 + ((request.seed or 0) % 8 if request.temperature else 0)
     return [100 + (first + 901 * (step + 1) - 200) % 900 for step in range(request.max_tokens)]
 
 

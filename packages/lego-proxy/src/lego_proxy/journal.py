@@ -64,6 +64,8 @@ class Sampled(msgspec.Struct, frozen=True, tag="sampled"):
     malformed_calls: int
     attachments: int
     engine_seconds: float
+    replaces: int | None
+    """The call whose request this one repeats, and whose reply is therefore taken to be lost."""
 
 
 class Delivery(msgspec.Struct, frozen=True, tag="delivery"):
@@ -80,7 +82,7 @@ class Refused(msgspec.Struct, frozen=True, tag="refused"):
 
 
 class Failed(msgspec.Struct, frozen=True, tag="failed"):
-    """The engine failed or missed its deadline."""
+    """The engine failed or missed its deadline, or the journal could not be written for a time."""
 
     error: str
 

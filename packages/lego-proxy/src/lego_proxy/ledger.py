@@ -56,6 +56,11 @@ class Ledger:
         """Replies that reached the harness."""
         return len(self.tree.calls) - len(self.lost)
 
+    def unconfirmed_reply(self, key: bytes, agent: str) -> int | None:
+        """The reply that this agent was last sent for this same request, unless its fate is known."""
+        numbers = [call.number for call in self.history.replies_to(key) if call.agent == agent][-1:]
+        return next((number for number in numbers if number not in self.echoed and number not in self.lost), None)
+
     def write(self, entry: Entry) -> None:
         self.journal.append(entry)
         self._apply(entry)
@@ -94,6 +99,8 @@ class Ledger:
         self.history.add(entry.key, call)
         self.sampled_tokens += len(call.logprobs)
         self.engine_seconds = entry.engine_seconds
+        if entry.replaces is not None and entry.replaces not in self.echoed:
+            self.lost.add(entry.replaces)
         if entry.routes:
             self.routes[call.number] = entry.routes
         if entry.label == "main":

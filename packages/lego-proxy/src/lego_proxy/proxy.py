@@ -95,11 +95,9 @@ class Proxy:
         """Close a rollout, cancel its running calls and return its record. With a store, this can be repeated."""
         rollout = self._rollouts.get(rollout_id) or self._admit(self._load(rollout_id))
         ledger = rollout.ledger
-        try:
-            if not ledger.finished:
-                rollout.finish()
-        finally:
-            del self._rollouts[rollout_id]
+        if not ledger.finished:
+            rollout.finish()  # if the journal cannot be written, the rollout stays open and this can be tried again
+        del self._rollouts[rollout_id]
         return await asyncio.to_thread(build_record, ledger) if ledger.routes else build_record(ledger)
 
     def _admit(self, ledger: Ledger) -> Rollout:

@@ -45,7 +45,7 @@ class Record:
     limit: Limit | None = None
     """The budget that refused a call. An overflow that the harness recovered from does not count."""
     engine_error: str | None = None
-    """The first time that the engine failed or missed its deadline."""
+    """The first time that the engine failed or missed its deadline, or that a call could not be journalled."""
     id: str = ""
     finished: bool = True
     """False for the journal of a rollout that is still open, or whose proxy died."""

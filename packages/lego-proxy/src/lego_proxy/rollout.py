@@ -47,6 +47,8 @@ class Rollout:
         self.ledger, self._engine, self._format, self._metrics = ledger, engine, chat_format, metrics
         self._settings = ledger.opened.settings
         self._next_number = max(ledger.tree.calls, default=-1) + 1
+        self.storage_error: str | None = None
+        """Why a call could not be journalled. It is written at the finish, so that the agent is not blamed."""
         self._active = 0
         self._reserved_tokens = 0
         self._deadlines: set[asyncio.Timeout] = set()  # one for each call that waits on the engine
@@ -60,15 +62,18 @@ class Rollout:
         """Sample and record the next turn, or raise `RequestError`."""
         self._check_open()
         match = self.ledger.history.match(conversation, sender.agent, self.ledger.lost)
-        self._note_delivery(match, sender.agent)
-        with self._turn():
+        if echoed := [call.number for call in match.echoed if call.number not in self.ledger.echoed]:
+            self.ledger.write(Delivery("echoed", echoed))
+        # An agent repeats a request when it did not get the reply. That reply stays until another has replaced it.
+        replaces = self.ledger.unconfirmed_reply(match.key, sender.agent)
+        with self._turn(is_retry=replaces is not None):
             try:
                 placed = self._place(*await self._prompt(conversation, match), conversation.max_tokens)
                 generation = await self._generate(placed.request)
             except PromptTooLongError:
                 self._refused("context")
                 raise
-            return self._record(conversation, sender, match, placed, generation)
+            return self._record(conversation, sender, match, placed, generation, replaces)
 
     async def count_tokens(self, conversation: Conversation, sender: Sender) -> int:
         """The length of the prompt that this conversation would get. Records nothing."""
@@ -82,10 +87,13 @@ class Rollout:
     def undelivered(self, number: int) -> None:
         """The reply of this call could not be sent."""
         if not self.ledger.finished:
-            self._lose([number])
+            self.ledger.write(Delivery("lost", [number]))
+            self._metrics.undelivered.inc()
 
     def finish(self) -> None:
         """Close the journal and end every call that still waits on the engine."""
+        if self.storage_error:
+            self.ledger.write(Failed(self.storage_error))
         self.ledger.write(Finished(self.engine_seconds))
         for deadline in self._deadlines:
             if not deadline.expired():
@@ -95,24 +103,11 @@ class Rollout:
         if self.ledger.finished:
             raise RequestError("budget", "This rollout has finished.")
 
-    def _note_delivery(self, match: Match, agent: str) -> None:
-        """A reply that comes back was received. One whose request the same agent repeats was not."""
-        ledger = self.ledger
-        if echoed := [call.number for call in match.echoed if call.number not in ledger.echoed]:
-            ledger.write(Delivery("echoed", echoed))
-        earlier = [call.number for call in ledger.history.replies_to(match.key) if call.agent == agent]
-        if earlier and earlier[-1] not in ledger.echoed and earlier[-1] not in ledger.lost:
-            self._lose(earlier[-1:])
-
-    def _lose(self, numbers: list[int]) -> None:
-        self.ledger.write(Delivery("lost", numbers))
-        self._metrics.undelivered.inc(len(numbers))
-
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _turn(self, is_retry: bool) -> Iterator[None]:
         """Hold one turn of the budget, so that parallel calls cannot overrun it together."""
         most = self._settings.max_turns
-        if self.ledger.turns + self._active >= most or self._next_number >= _ATTEMPTS_PER_TURN * most:
+        if self.ledger.turns - is_retry + self._active >= most or self._next_number >= _ATTEMPTS_PER_TURN * most:
             self._refused("turns")
             raise RequestError("budget", f"This rollout has used its {most} turns.")
         self._active += 1
@@ -213,7 +208,13 @@ class Rollout:
             raise EngineError(f"Routes changed from {before} to {now} within a rollout; start every replica alike.")
 
     def _record(
-        self, conversation: Conversation, sender: Sender, match: Match, placed: _Placed, generation: Generation
+        self,
+        conversation: Conversation,
+        sender: Sender,
+        match: Match,
+        placed: _Placed,
+        generation: Generation,
+        replaces: int | None,
     ) -> Reply:
         ledger, prompt, sampled = self.ledger, placed.request.prompt, generation.token_ids
         parsed = self._format.parse(prompt[-PROMPT_TAIL:].tolist(), sampled.tolist(), conversation.tools)
@@ -234,8 +235,10 @@ class Rollout:
             malformed_calls=parsed.malformed,
             attachments=sum(index >= match.start for index in conversation.attachments),
             engine_seconds=self.engine_seconds,
+            replaces=replaces,
         )
         ledger.write(entry)
+        self._metrics.undelivered.inc(replaces is not None)
         self._metrics.count_call(ledger.tree.calls[placed.number], placed.parent)
         return Reply(placed.number, message, generation.finish == "length", len(prompt), len(sampled))
 

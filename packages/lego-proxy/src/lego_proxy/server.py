@@ -81,8 +81,12 @@ class RolloutServer:
         sender = Sender.from_headers(request.headers)
         if route == "messages/count_tokens":
             await exchange.send_json({"input_tokens": await rollout.count_tokens(conversation, sender)})
-        else:
+            return
+        try:
             await self._reply(exchange, rollout, conversation, sender)
+        except JournalError as error:
+            rollout.storage_error = str(error)
+            raise
 
     async def _reply(self, exchange: "_Exchange", rollout: Rollout, conversation: Conversation, sender: Sender) -> None:
         pinger = asyncio.create_task(exchange.ping(self._keep_alive)) if exchange.dialect.stream else None

@@ -62,37 +62,41 @@ def _create(name: str, vocabulary: Vocabulary, options: Json, *, retain: bool) -
 
 
 def _agreeing(families: list[str], tokenizer: Any, vocabulary: Vocabulary, options: Json) -> Iterator[Any]:
-    """Renderers that give the template's own tokens for a conversation with tools, calls and reasoning."""
-    parameters = {"type": "object", "properties": {"text": {"type": "string"}, "flag": {"type": "boolean"}}}
-    tools: Any = [{"type": "function", "function": {"name": "run", "description": "Runs.", "parameters": parameters}}]
-    call = {
-        "type": "function",
-        "id": "call00001",
-        "function": {"name": "run", "arguments": {"text": "a", "flag": True}},
-    }
-    messages: Any = [
-        {"role": "system", "content": "Be brief."},
-        {"role": "user", "content": "Go."},
-        {"role": "assistant", "content": "Going.", "tool_calls": [call]},
-        {"role": "tool", "content": "Gone.", "tool_call_id": "call00001", "name": "run"},
-    ]
+    """Renderers that give the template's own tokens for each probe."""
     try:
-        text = tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, tokenize=False, **options)
+        texts = [tokenizer.apply_chat_template(m, tokenize=False, **rest, **options) for m, rest in _probes()]
     except _REFUSALS:
         return
-    if "Runs." not in text:
-        return
-    expected = vocabulary.encode(text)
+    expected = [vocabulary.encode(text) for text in texts]
     for name in families:
         if name == "gpt-oss" and "<|channel|>" not in vocabulary.controls:
             continue  # creating it downloads a vocabulary
         for variant in (options, {"enable_thinking": False} | options, {"enable_thinking": True} | options):
             try:
                 renderer = _create(name, vocabulary, variant, retain=False)
-                if renderer.render_ids(messages, tools=tools, add_generation_prompt=True) == expected:
+                if [renderer.render_ids(messages, **rest) for messages, rest in _probes()] == expected:
                     yield _create(name, vocabulary, variant, retain=True)
             except _REFUSALS:
                 continue
+
+
+def _probes() -> Iterator[tuple[list[Json], Json]]:
+    """A bare question, and a conversation with a system prompt, a tool and a call."""
+    parameters = {"type": "object", "properties": {"text": {"type": "string"}, "flag": {"type": "boolean"}}}
+    tool = {"type": "function", "function": {"name": "run", "description": "Runs.", "parameters": parameters}}
+    function = {"name": "run", "arguments": {"text": "a", "flag": True}}
+    messages: list[Json] = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Go."},
+        {
+            "role": "assistant",
+            "content": "Going.",
+            "tool_calls": [{"type": "function", "id": "c", "function": function}],
+        },
+        {"role": "tool", "content": "Gone.", "tool_call_id": "c", "name": "run"},
+    ]
+    yield messages[1:2], {"add_generation_prompt": True}
+    yield messages, {"add_generation_prompt": True, "tools": [tool]}
 
 
 class FamilyFormat(ChatFormat):

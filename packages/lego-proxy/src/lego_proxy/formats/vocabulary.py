@@ -48,7 +48,9 @@ class Vocabulary:
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return list(self._encode_short(text)) if len(text) < 32 else self._encode(text)
 
-    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False, **_: object) -> str:
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False, **options: object) -> str:
+        if options:  # passed only by renderers' search for character offsets, which is quadratic and has a fallback
+            raise NotImplementedError("Token offsets are not available.")
         decoder = self._backend or self._tokenizer
         return str(decoder.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
