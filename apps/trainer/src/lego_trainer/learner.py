@@ -45,7 +45,6 @@ class Learner:
         self.policy = master if dtype == torch.float32 else master.copy(dtype)
         if self.policy is not master:
             for working, kept in zip(self.policy.parameters(), master.parameters(), strict=True):
-                kept.grad = torch.zeros_like(kept)
                 working.register_post_accumulate_grad_hook(partial(_move_gradient, kept))
         self._optimizer = torch.optim.AdamW(
             master.parameters(), lr=config.learner.lr, weight_decay=config.learner.weight_decay, fused=True
@@ -113,7 +112,13 @@ class Learner:
         with nullcontext() if tree.routes is None else lego_r3.replay(policy.model, tree.routes[None].to(device)):
             hidden = policy.hidden(tree.tokens, tree.positions, TreeAttention(tree, device))
         temperature = self._config.rollout.temperature * policy.logit_divisor
-        logprobs, entropy = token_logprobs(hidden[tree.sources], policy.head, tree.targets.to(device), temperature)
+        # Rollouts that sampled the same token under the same context share its logprob.
+        (sources, targets), pair = (
+            torch.stack([tree.sources, tree.targets]).to(device).unique(dim=1, return_inverse=True)
+        )
+        logprobs, entropy = (
+            values[pair] for values in token_logprobs(hidden[sources], policy.head, targets, temperature)
+        )
         if logprobs.requires_grad:
             lengths = [len(tokens) for tokens in per_rollout]
             weights = correction_weights(logprobs, sampled, self._config.loss.correction_cap)
@@ -131,11 +136,14 @@ class Learner:
 
     def _step(self) -> float | None:
         """The gradient's norm, or None if it was not finite and the update was skipped."""
-        norm = nn.utils.clip_grad_norm_(self._master.parameters(), self._config.learner.max_grad_norm)
+        parameters, largest = self._master.parameters(), self._config.learner.max_grad_norm
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
         if norm.isfinite():
+            if norm > largest:
+                nn.utils.clip_grads_with_norm_(parameters, largest, norm)
             self._optimizer.step()
             self._refresh()
-        self._optimizer.zero_grad(set_to_none=False)
+        self._optimizer.zero_grad()
         return float(norm) if norm.isfinite() else None
 
     @torch.no_grad()
@@ -146,6 +154,6 @@ class Learner:
 
 def _move_gradient(kept: Tensor, working: Tensor) -> None:
     """Gradients of several passes add up in float32."""
-    assert kept.grad is not None and working.grad is not None
-    kept.grad += working.grad
+    assert working.grad is not None
+    kept.grad = working.grad.float() if kept.grad is None else kept.grad.add_(working.grad)
     working.grad = None

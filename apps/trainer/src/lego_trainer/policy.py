@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
 
 import lego_r3
 from lego_gspo import TreeAttention, pack_tree
@@ -37,6 +38,7 @@ class Policy:
     def load(cls, config: ModelConfig) -> Self:
         """The model in float32, with dropout off."""
         device = _device(config)
+        logging.disable_progress_bar()
         AttentionInterface.register(_ATTENTION, _attention)
         try:
             model: Any = AutoModelForCausalLM.from_pretrained(config.name, dtype=torch.float32)

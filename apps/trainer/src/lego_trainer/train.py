@@ -1,21 +1,18 @@
 """`lego-rl train`: check what can be checked, cheapest first, and only then touch the run folder."""
 
-import resource
 from collections.abc import Sequence
 from typing import Any
 
 from lego_data import EpochSampler, Task, find_tasks
-from lego_proxy import load_format
 from lego_sandbox import HARNESSES, LocalBackend
 
 from .config import RunConfig
 from .display import Display
 from .errors import SetupError
 from .loop import Loop
-from .store import RunFolder, check_folder, open_run
+from .process import allow_open_files, keep_freed_memory
+from .store import RunFolder, check_folder
 from .trial import require_sandbox
-
-_FILES_PER_ROLLOUT = 8
 
 
 async def train(config: RunConfig) -> dict[str, Any]:
@@ -24,24 +21,22 @@ async def train(config: RunConfig) -> dict[str, Any]:
     if config.rollout.harness not in HARNESSES:
         raise SetupError(f"unknown harness {config.rollout.harness!r}; set rollout.harness to {' or '.join(HARNESSES)}")
     tasks, validation_tasks = _load_tasks(config)
-    _allow_open_files(config.rollout.concurrency)
+    allow_open_files(config.rollout.concurrency)
+    keep_freed_memory()
     async with LocalBackend() as backend:
         # Importing torch takes seconds, which the errors above need not wait for.
         from .placement import local_workers
-        from .policy import Policy, context_limit
+        from .policy import context_limit
 
         limit = min(config.rollout.max_context_tokens, context_limit(config.model.name) or 1 << 30)
         config = config.model_copy(update={"rollout": config.rollout.model_copy(update={"max_context_tokens": limit})})
-        chat_format = load_format(config.model.name, config.model.renderer)
-        policy = Policy.load(config.model)
-        with open_run(config) as folder:
-            start, _ = folder.latest_checkpoint()
-            async with local_workers(config, policy, chat_format, backend, folder) as workers:
-                with Display(config, start.step) as display:
-                    sampler = EpochSampler(tasks, config.seed)
-                    await Loop(config, sampler, validation_tasks, workers, folder, display).run(start)
-                await workers.export(config.model.name)
-            return _summary(folder)
+        async with local_workers(config, backend) as workers:
+            start, _ = workers.folder.latest_checkpoint()
+            with Display(config, start.step) as display:
+                sampler = EpochSampler(tasks, config.seed)
+                await Loop(config, sampler, validation_tasks, workers, workers.folder, display).run(start)
+            await workers.export(config.model.name)
+            return _summary(workers.folder)
 
 
 def _load_tasks(config: RunConfig) -> tuple[Sequence[Task], Sequence[Task]]:
@@ -52,16 +47,6 @@ def _load_tasks(config: RunConfig) -> tuple[Sequence[Task], Sequence[Task]]:
     if both := {task.id for task in tasks} & {task.id for task in held_out}:
         raise SetupError(f"task {min(both)!r} is in both tasks.train and tasks.validation; remove or rename one")
     return tasks, held_out
-
-
-def _allow_open_files(concurrency: int) -> None:
-    """The usual soft limit of 1024 would fail rollouts at random."""
-    needed = 256 + concurrency * _FILES_PER_ROLLOUT
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= hard < needed:
-        raise SetupError(f"rollout.concurrency needs {needed} open files; lower it, or raise `ulimit -Hn` from {hard}")
-    if 0 <= soft < needed:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
 
 
 def _summary(folder: RunFolder) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """GSPO on prefix trees. Tensors in, tensors out."""
 
 from .advantages import group_advantages
-from .attention import TreeAttention
+from .attention import TreeAttention, masked_attention
 from .diagnostics import agreement
 from .logprobs import token_logprobs
 from .loss import LossResult, correction_weights, gspo_loss
@@ -15,6 +15,7 @@ __all__ = [
     "correction_weights",
     "group_advantages",
     "gspo_loss",
+    "masked_attention",
     "pack_tree",
     "token_logprobs",
 ]

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from .tree import PackedTree
 
 _SHORTEST_RUN, _LONGEST_RUN = 128, 2048
+_SMALL_SCORES = 1 << 19
 
 
 class TreeAttention:
@@ -40,9 +41,20 @@ class TreeAttention:
             self._masks[window] = [self._mask(keys, keys[-size:, None], window) for keys, size in runs]
         keys, values = (t.index_select(2, self._keys).split(self._key_sizes, 2) for t in (key, value))
         runs_qkvm = zip(query.split(self._run_sizes, 2), keys, values, self._masks[window], strict=True)
-        outputs = [scaled_dot_product_attention(q, k, v, m, scale=scale, enable_gqa=True) for q, k, v, m in runs_qkvm]
-        return torch.cat(outputs, 2)
+        return torch.cat([masked_attention(*run, scale) for run in runs_qkvm], 2)
 
     def _mask(self, keys_K: Tensor, queries_Q1: Tensor, window: int | None) -> Tensor:
         mask = (keys_K <= queries_Q1) & (queries_Q1 < self._ends[keys_K])
         return mask if window is None else mask & (self._positions[queries_Q1] - self._positions[keys_K] < window)
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float | None = None) -> Tensor:
+    """Grouped-query attention on [batch, heads, tokens, head size], with a boolean mask of [..., queries, keys]."""
+    if not query.is_cpu or query.shape[2] * key.shape[2] > _SMALL_SCORES:
+        return scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=True)
+    # On a CPU, at these sizes, two products take a third of the fused kernel's time, forward and backward together.
+    batch, heads, queries, size = query.shape
+    scores = (query * (scale or size**-0.5)).reshape(batch, key.shape[1], -1, size) @ key.mT
+    bias = torch.where(visible, query.new_zeros(()), -torch.inf)
+    weights = (scores.view(batch, heads, queries, -1) + bias).softmax(-1)
+    return (weights.view(scores.shape) @ value).view(batch, heads, queries, -1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def token_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0, chunk: int = 256
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0, chunk: int = 512
 ) -> tuple[Tensor, Tensor]:
     """Each target's logprob under softmax(hidden @ weight.T / temperature), and that distribution's entropy.
 
@@ -17,8 +17,13 @@ def token_logprobs(
     return result
 
 
-def _scaled_logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = (hidden @ weight.T).to(torch.promote_types(hidden.dtype, torch.float32))
+def _scaled_logits(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    """Measured from the target's own logit, which changes no probability.
+
+    bfloat16 rounds a logit near 32 to a quarter. The shift comes before that rounding, so those that matter stay exact.
+    """
+    shift = (hidden * weight[targets]).sum(-1, keepdim=True)
+    logits = torch.addmm(-shift, hidden, weight.T).to(torch.promote_types(hidden.dtype, torch.float32))
     return logits if temperature == 1 else logits.div_(temperature)
 
 
@@ -29,7 +34,7 @@ class _Logprobs(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         logprobs, entropies = [], []
         for hidden_CD, targets_C in zip(hidden.split(chunk), targets.split(chunk), strict=True):
-            all_CV = _scaled_logits(hidden_CD, weight, temperature).log_softmax(-1)
+            all_CV = _scaled_logits(hidden_CD, weight, targets_C, temperature).log_softmax(-1)
             logprobs.append(all_CV.gather(-1, targets_C[:, None])[:, 0])
             entropies.append(-all_CV.exp().mul_(all_CV).sum(-1))
         entropy = torch.cat(entropies)
@@ -45,7 +50,7 @@ class _Logprobs(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight, dtype=upstream.dtype) if ctx.needs_input_grad[1] else None
         chunks = (tensor.split(ctx.chunk) for tensor in (hidden, targets, upstream / ctx.temperature))
         for hidden_CD, targets_C, upstream_C in zip(*chunks, strict=True):
-            grad_CV = _scaled_logits(hidden_CD, weight, ctx.temperature).softmax(-1)
+            grad_CV = _scaled_logits(hidden_CD, weight, targets_C, ctx.temperature).softmax(-1)
             grad_CV[torch.arange(len(targets_C), device=targets.device), targets_C] -= 1
             grad_CV = grad_CV.mul_(-upstream_C[:, None]).to(hidden.dtype)
             grad_hidden.append(grad_CV @ weight)

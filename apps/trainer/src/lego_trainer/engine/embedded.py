@@ -3,13 +3,14 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Self
 
 from torch import Tensor
 
 from lego_proxy import EngineError, GenerateRequest, Generation
 
+from ..compute import ComputeThread
 from ..config import EngineConfig
 from ..policy import Policy
 from .batch import Batch
@@ -19,21 +20,22 @@ from .row import Row
 class EmbeddedEngine:
     """Use it with `async with`. It owns `policy`, and overwrites its weights on `load`."""
 
-    def __init__(self, policy: Policy, config: EngineConfig, version: int = 0) -> None:
-        self._batch = Batch(policy, config, version)
-        self._waiting: deque[Row] = deque()
-        self._replies: dict[Row, asyncio.Future[Generation]] = {}
+    def __init__(self, policy: Policy, config: EngineConfig, thread: ComputeThread, version: int = 0) -> None:
+        self._max_batch, self._half_cache = config.max_batch, config.cache_mb << 19
+        self._new_batch = partial(Batch, policy, self._half_cache, version)
+        self._waiting: deque[tuple[Row, asyncio.Future[Generation]]] = deque()
+        self._running: dict[Row, asyncio.Future[Generation]] = {}
         self._work, self._between_steps = asyncio.Event(), asyncio.Lock()
-        self._thread = ThreadPoolExecutor(1, "engine")
+        self._thread = thread
 
     async def __aenter__(self) -> Self:
+        self._batch = await self._thread.run(self._new_batch)
         self._stepping = asyncio.create_task(self._run())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._stepping.cancel()
         await asyncio.wait([self._stepping])
-        self._thread.shutdown()
 
     @property
     def computed_tokens(self) -> int:
@@ -41,39 +43,47 @@ class EmbeddedEngine:
         return self._batch.computed_tokens
 
     async def generate(self, request: GenerateRequest) -> Generation:
-        row = Row(request)
-        reply = self._replies[row] = asyncio.get_running_loop().create_future()
-        self._waiting.append(row)
+        reply: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+        self._waiting.append((Row(request), reply))
         self._work.set()
         return await reply
 
     async def load(self, weights: Sequence[Tensor], version: int) -> None:
         """Take new weights, in the order of `Policy.parameters`. Running requests go on, from an empty cache."""
         async with self._between_steps:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._batch.load, weights, version)
+            await self._thread.run(self._batch.load, weights, version)
 
     async def _run(self) -> None:
         while await self._work.wait():
             async with self._between_steps:
+                self._admit()
+                if not self._running:
+                    self._work.clear()  # One more step moves the last rows into the prefix cache.
                 await self._step()
-            if not self._replies:
-                self._work.clear()
+
+    def _admit(self) -> None:
+        self._running = {row: reply for row, reply in self._running.items() if not reply.done()}
+        while self._waiting and self._has_room_for(self._waiting[0][0]):
+            row, reply = self._waiting.popleft()
+            if not reply.cancelled():
+                self._running[row] = reply
+
+    def _has_room_for(self, row: Row) -> bool:
+        """A request too large for the cache runs alone."""
+        rows = [*self._running, row]
+        longest = max(len(r.request.prompt) + r.request.max_tokens for r in rows)
+        fits = len(rows) * longest * self._batch.bytes_per_token <= self._half_cache
+        return len(rows) == 1 or (len(rows) <= self._max_batch and fits)
 
     async def _step(self) -> None:
-        rows = self._batch.rows
-        while self._waiting and self._batch.has_room_for(self._waiting[0]):
-            rows.append(self._waiting.popleft())
-        leaving = [row for row in rows if self._replies[row].done()]  # Answered, or given up by the caller.
+        failure = None
         try:
-            await asyncio.get_running_loop().run_in_executor(self._thread, self._batch.step, leaving)
+            await self._thread.run(self._batch.step, list(self._running))
         except Exception as error:  # noqa: BLE001 - whatever the model raised, its callers must hear of it.
-            leaving += rows
-            rows.clear()
-            for row in leaving:
-                if not self._replies[row].done():
-                    self._replies[row].set_exception(EngineError(f"{type(error).__name__}: {error}"))
-        for row in leaving:
-            self._replies.pop(row, None)
-        for row in rows:
-            if row.done and not self._replies[row].done():
-                self._replies[row].set_result(row.generation())
+            failure = f"{type(error).__name__}: {error}"
+            self._batch.forget()
+        for row, reply in self._running.items():
+            if failure and not reply.cancelled():
+                reply.set_exception(EngineError(failure))
+            elif row.done and not reply.cancelled():
+                reply.set_result(row.generation())

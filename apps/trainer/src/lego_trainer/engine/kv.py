@@ -5,7 +5,8 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from lego_gspo import masked_attention
 
 from ..errors import SetupError
 from ..policy import Attend, Policy
@@ -22,66 +23,68 @@ class KVRows:
         policy.hidden(torch.tensor([0]), torch.tensor([0]), measure)
         if len(set(shapes)) != 1:
             raise SetupError("the embedded engine needs a model whose attention layers all have one shape")
-        heads, *self._sizes = shapes[0]
-        self.data = policy.head.new_zeros(len(shapes), 0, heads, 0, sum(self._sizes))
-        """[layers, rows, heads, positions, key size + value size]"""
-        self.bytes_per_token = len(shapes) * heads * sum(self._sizes) * self.data.element_size()
+        heads, *sizes = shapes[0]
+        self._data = [policy.head.new_zeros(len(shapes), 0, heads, 0, size) for size in sizes]
+        """Keys, then values: [layers, rows, heads, positions, head size]."""
+        self._device = policy.head.device
+        self.bytes_per_token = len(shapes) * heads * sum(sizes) * policy.head.element_size()
 
-    def reserve(self, rows: int, length: int, budget: int) -> None:
-        """Make room, keeping the first `rows` rows up to `length`. Spare room stays within `budget` bytes."""
-        old = self.data
-        if rows <= old.shape[1] and length <= old.shape[3]:
+    def fit(self, rows: int, length: int) -> None:
+        """Resize to a little more than this. Decoding reads whole rows: a slice of them would be copied at every step."""
+        layers, old_rows, heads, old_length, _ = self._data[0].shape
+        spare = max(16, length // 16)
+        if rows <= old_rows and length <= old_length <= length + 2 * spare:
             return
-        roomy = max(old.shape[1], 1 << (rows - 1).bit_length()), max(old.shape[3], length + length // 2)
-        rows, length = roomy if roomy[0] * roomy[1] * self.bytes_per_token <= budget else (rows, length + 64)
-        # Zeros, because a masked NaN would still spoil the attention's sum.
-        self.data = old.new_zeros(old.shape[0], rows, old.shape[2], length, old.shape[4])
-        self.data[:, : old.shape[1], :, : old.shape[3]] = old[:, :rows, :, :length]
+        for index, old in enumerate(self._data):
+            # Zeros, because a masked NaN would still spoil the attention's sum.
+            new = old.new_zeros(layers, rows + rows // 4, heads, (length + spare) // 16 * 16, old.shape[4])
+            new[:, : min(rows, old_rows), :, : min(length, old_length)] = old[:, :rows, :, :length]
+            self._data[index] = new
+
+    def read(self, row: int, length: int) -> list[Tensor]:
+        """Views of a row's keys and values: [layers, heads, length, head size]."""
+        return [data[:, row, :, :length] for data in self._data]
+
+    def write(self, row: int, source: Sequence[Tensor], length: int) -> None:
+        for target, tensor in zip(self.read(row, length), source, strict=True):
+            target.copy_(tensor[:, :, :length])
 
     def prefill(self, spans: Sequence[tuple[int, int, int]]) -> Attend:
         """For the tokens of several (row, start, stop) spans, laid end to end."""
-        layers, sizes = iter(self.data), [stop - start for _, start, stop in spans]
+        layers, sizes = zip(*self._data, strict=True), [stop - start for _, start, stop in spans]
 
         @cache
         def mask(start: int, stop: int, window: int | None) -> Tensor:
-            return self._mask(torch.arange(start, stop), stop, window)
+            return self._mask(torch.arange(start, stop, device=self._device), stop, window)
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-            layer, outputs = next(layers), []
-            parts = zip(spans, query.split(sizes, 2), torch.cat([key, value], -1).split(sizes, 2), strict=True)
-            for (row, start, stop), queries, new in parts:
-                layer[row, :, start:stop] = new[0]
-                keys, values = layer[row, None, :, :stop].split(self._sizes, -1)
-                visible = mask(start, stop, window)
-                outputs.append(
-                    scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
-                )
+            (keys, values), outputs = next(layers), []
+            for (row, start, stop), q, k, v in zip(
+                spans, *(t.split(sizes, 2) for t in (query, key, value)), strict=True
+            ):
+                keys[row, :, start:stop], values[row, :, start:stop] = k[0], v[0]
+                context = keys[row, None, :, :stop], values[row, None, :, :stop]
+                outputs.append(masked_attention(q, *context, mask(start, stop, window), scale))
             return torch.cat(outputs, 2)
 
         return attend
 
     def decode(self, positions: Tensor) -> Attend:
         """For one new token in each of the first rows, at these positions."""
-        count, length = len(positions), int(positions.max()) + 1
-        layers, positions = iter(self.data), positions.to(self.data.device)
-        rows = torch.arange(count, device=self.data.device)
+        layers = zip(*(data[:, : len(positions)] for data in self._data), strict=True)
+        rows, positions = torch.arange(len(positions), device=self._device), positions.to(self._device)
 
         @cache
         def mask(window: int | None) -> Tensor:
-            return self._mask(positions, length, window)[:, None, None]
+            return self._mask(positions, self._data[0].shape[3], window)[:, None, None]
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-            layer = next(layers)
-            layer[rows, :, positions] = torch.cat([key, value], -1)[0].transpose(0, 1)
-            keys, values = layer[:count, :, :length].split(self._sizes, -1)
-            # The query heads that share a key head go in as its queries, so its keys are read once.
-            queries = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1))
-            output = scaled_dot_product_attention(queries, keys, values, mask(window), scale=scale)
-            return output.flatten(1, 2).transpose(0, 1)[None]
+            keys, values = next(layers)
+            keys[rows, :, positions], values[rows, :, positions] = key[0].transpose(0, 1), value[0].transpose(0, 1)
+            return masked_attention(query.transpose(0, 2), keys, values, mask(window), scale).transpose(0, 2)
 
         return attend
 
     def _mask(self, positions: Tensor, length: int, window: int | None) -> Tensor:
-        distance = positions.to(self.data.device)[:, None] - torch.arange(length, device=self.data.device)
-        hidden = (distance < 0) | (distance >= (window or length))
-        return self.data.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        distance = positions[:, None] - torch.arange(length, device=self._device)
+        return (distance >= 0) & (distance < (window or length))

@@ -13,9 +13,12 @@ Tokens = NDArray[np.int32]
 @dataclass(frozen=True)
 class Prefix:
     tokens: Tokens
-    kv: Tensor
-    """[layers, heads, tokens, key size + value size]"""
-    routes: NDArray[np.int16] | None
+    kv: list[Tensor]
+    routes: list[NDArray[np.int16]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.kv)
 
 
 class PrefixCache:
@@ -43,7 +46,7 @@ class PrefixCache:
             self._remove(self._sorted[index - 1])  # The new entry contains it.
         bisect.insort(self._sorted, key)
         self._entries[key] = prefix
-        self._size += prefix.kv.nbytes
+        self._size += prefix.nbytes
         while self._size > self._capacity:
             self._remove(next(iter(self._entries)))
 
@@ -51,7 +54,7 @@ class PrefixCache:
         self._entries, self._sorted, self._size = {}, [], 0
 
     def _remove(self, key: bytes) -> None:
-        self._size -= self._entries.pop(key).kv.nbytes
+        self._size -= self._entries.pop(key).nbytes
         del self._sorted[bisect.bisect_left(self._sorted, key)]
 
 

@@ -7,16 +7,16 @@ from lego_proxy import GenerateRequest, Generation
 
 from .prefixes import Tokens
 
+Routes = list[NDArray[np.int16]]
+"""Per position: [MoE layers, k]. Empty for a dense model."""
+
 
 class Row:
     def __init__(self, request: GenerateRequest) -> None:
         self.request = request
         self.random = np.random.default_rng(request.seed)
         self.tokens: Tokens = np.asarray(request.prompt, np.int32)
-        self.cached = 0
-        """Positions whose keys, values and routes are computed under the current weights."""
-        self.routes: list[NDArray[np.int16]] = []
-        self._routes_before_swap: list[NDArray[np.int16]] = []
+        self._routes: Routes = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
 
@@ -28,25 +28,18 @@ class Row:
     def done(self) -> bool:
         return self.stopped or len(self._logprobs) >= self.request.max_tokens
 
-    def append(self, token: int, logprob: float, version: int) -> None:
+    def append(self, token: int, logprob: float, version: int, routes: Routes) -> None:
+        """Routes once reported stay, even if new weights would send those tokens elsewhere."""
         self.tokens = np.append(self.tokens, np.int32(token))
         self._logprobs.append(logprob)
         self._versions.append(version)
-
-    def forget_cache(self) -> None:
-        """The routes reported stay those under which each token was sampled."""
-        self._routes_before_swap = self._reported_routes()
-        self.cached, self.routes = 0, []
+        self._routes += routes[len(self._routes) :]
 
     def generation(self) -> Generation:
-        routes = self._reported_routes()
         return Generation(
             token_ids=self.tokens[len(self.request.prompt) :],
             logprobs=np.array(self._logprobs, np.float32),
             versions=np.array(self._versions, np.int32),
             finish="stop" if self.stopped else "length",
-            routes=np.stack(routes)[self.request.routes_from :] if routes else None,
+            routes=np.stack(self._routes)[self.request.routes_from :] if self._routes else None,
         )
-
-    def _reported_routes(self) -> list[NDArray[np.int16]]:
-        return self._routes_before_swap + self.routes[len(self._routes_before_swap) :]

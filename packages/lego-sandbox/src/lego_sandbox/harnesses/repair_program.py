@@ -8,9 +8,8 @@ import ast
 import json
 import os
 import re
+import socket
 import sys
-from http.client import HTTPConnection
-from urllib.parse import urlsplit
 
 TEST_SECONDS = 30
 FEEDBACK_CHARACTERS = 300
@@ -63,15 +62,21 @@ def first_message(issue: str, sources: Sources) -> str:
 
 
 def complete(messages: list[dict[str, str]]) -> str:
-    url = urlsplit(os.environ["OPENAI_BASE_URL"])
-    connection = HTTPConnection(url.netloc)
-    headers = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', '')}", "Content-Type": "application/json"}
-    body = json.dumps({"model": "policy", "messages": messages}).encode()
-    connection.request("POST", f"{url.path}/chat/completions", body, headers)
-    response = connection.getresponse()
-    if response.status != 200:
-        sys.exit(f"The model API answered {response.status}: {response.read().decode(errors='replace')}")
-    return json.load(response)["choices"][0]["message"]["content"] or ""
+    """One HTTP/1.0 exchange. Importing `http.client` for it would double the program's running time."""
+    address, _, path = os.environ["OPENAI_BASE_URL"].removeprefix("http://").partition("/")
+    host, _, port = address.partition(":")
+    body = json.dumps({"model": "policy", "messages": messages})
+    request = (
+        f"POST /{path}/chat/completions HTTP/1.0\r\nHost: {address}\r\nContent-Type: application/json\r\n"
+        f"Authorization: Bearer {os.environ.get('OPENAI_API_KEY', '')}\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    )
+    with socket.socket() as connection:
+        connection.connect((host, int(port or 80)))
+        connection.sendall(request.encode())
+        head, _, answer = connection.makefile("rb").read().decode().partition("\r\n\r\n")
+    if head.split()[1:2] != ["200"]:
+        sys.exit(f"The model API answered {head.splitlines()[:1]}: {answer}")
+    return json.loads(answer)["choices"][0]["message"]["content"] or ""
 
 
 def apply(reply: str, sources: Sources) -> Sources:
@@ -153,3 +158,4 @@ def run_tests(tests: Sources) -> str | None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # Everything is flushed, and the interpreter's clean-up is a sixth of the running time.

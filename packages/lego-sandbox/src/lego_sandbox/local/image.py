@@ -35,7 +35,7 @@ def layout() -> list[Entry]:
 
 async def compile_bytecode() -> None:
     """Installers may leave no bytecode, and a read-only sandbox would then compile the test runner on every start."""
-    imports = "import ast, http.client, json, pytest, runpy, subprocess, unittest"
+    imports = "import ast, json, pytest, runpy, socket, subprocess, unittest"
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-I", "-c", imports), stderr=asyncio.subprocess.DEVNULL, env={}
     )

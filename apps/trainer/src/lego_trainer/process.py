@@ -1,0 +1,27 @@
+"""Settings of the trainer's own process."""
+
+import ctypes
+import platform
+import resource
+
+from .errors import SetupError
+
+_FILES_PER_ROLLOUT = 8
+
+
+def allow_open_files(concurrency: int) -> None:
+    """The usual soft limit of 1024 would fail rollouts at random."""
+    needed = 256 + concurrency * _FILES_PER_ROLLOUT
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < needed:
+        raise SetupError(f"rollout.concurrency needs {needed} open files; lower it, or raise `ulimit -Hn` from {hard}")
+    if 0 <= soft < needed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each freed tensor back to the kernel, and a CPU update then spends a fifth of its time on faults."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
