@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["lego-proxy", "verifiers==0.4.0", "renderers==0.1.12", "uvloop>=0.21"]
+# dependencies = ["lego-proxy", "verifiers==0.4.0", "renderers==0.1.12"]
 # ///
 """CPU, memory and disk for one long rollout: lego-proxy beside verifiers' training proxy. Linux only.
 
@@ -22,7 +22,7 @@ import orjson
 from aiohttp import web
 from proxy_workload import Anthropic, Chat, Corpus, Engine, Responses, Script, save_tokenizer
 
-REPEATS = 5
+REPEATS = 9
 HELD = 4  # rollouts left open to measure memory
 MB = 1e6
 
@@ -30,9 +30,9 @@ MB = 1e6
 class Side:
     """A proxy's process, and a harness that talks to it."""
 
-    def __init__(self, kind: str, process, engine: Engine, http: aiohttp.ClientSession):
+    def __init__(self, kind: str, process, engine: Engine, http: aiohttp.ClientSession, store: Path):
         self.kind, self.process, self.engine, self.http = kind, process, engine, http
-        self.opened = 0
+        self.store, self.opened = store, 0
 
     async def ask(self, command: str, name: str = "") -> dict:
         self.process.stdin.write(json.dumps([command, name]).encode() + b"\n")
@@ -62,7 +62,11 @@ class Side:
         assert row["tokens"] == self.engine.last_path and row["trained"] == sum(map(len, script.replies))
         assert row["routes"] >= len(row["tokens"]) - 1 if routes else not row["routes"]
         serving, total = outcome["served"] - began, outcome["finished"] - began
-        return {"serving": serving, "total": total, "tokens": len(row["tokens"]), "name": name}
+        sizes = {}
+        for file in list(self.store.glob(f"{name}.*")):
+            sizes[file.suffix[1:]] = file.stat().st_size
+            file.unlink()
+        return {"serving": serving, "total": total, "tokens": len(row["tokens"]), "bytes": sizes}
 
     async def memory(self, scripts: list[Script]) -> float:
         await self.play(scripts[0], routes=True)
@@ -81,7 +85,7 @@ async def start(kind: str, engine: Engine, engine_url: str, folder: Path, warm_u
     )
     try:
         async with aiohttp.ClientSession() as http:
-            side = Side(kind, process, engine, http)
+            side = Side(kind, process, engine, http, folder / "store")
             await side.measure(warm_up, routes=True)
             await side.ask("freeze")
             yield side
@@ -107,7 +111,7 @@ async def compare(lego: Side, peer: Side, corpus: Corpus, routes: bool) -> dict:
     return result
 
 
-async def variants(lego: Side, corpus: Corpus, store: Path) -> dict:
+async def variants(lego: Side, corpus: Corpus) -> dict:
     """lego-proxy alone: each dialect, streaming, and twice the length."""
     cases = {
         f"{type(harness).__name__.lower()}{'_stream' * stream}": (100, False, harness, stream)
@@ -117,9 +121,8 @@ async def variants(lego: Side, corpus: Corpus, store: Path) -> dict:
     cases |= {"chat_routes": (100, True), "chat_200k": (203, False), "chat_200k_routes": (203, True)}
     results = {}
     for name, (turns, *options) in cases.items():
-        runs = [await lego.measure(corpus.script(11 + index, turns), *options) for index in range(3)]
-        sizes = {file.suffix[1:]: file.stat().st_size for file in store.glob(f"{runs[0]['name']}.*")}
-        results[name] = {"cpu": median(runs, "total"), "tokens": runs[0]["tokens"], "bytes": sizes}
+        runs = [await lego.measure(corpus.script(20 + index, turns), *options) for index in range(3)]
+        results[name] = {"cpu": median(runs, "total"), "tokens": runs[0]["tokens"], "bytes": runs[0]["bytes"]}
         print(name, results[name], flush=True)
     return results
 
@@ -137,8 +140,8 @@ async def main(folder: Path) -> dict:
         for name, routes in (("plain", False), ("routes", True)):
             result[name] = await compare(lego, peer, corpus, routes)
             print(name, result[name], flush=True)
-        result["variants"] = await variants(lego, corpus, folder / "store")
-        held = [corpus.script(20 + index, 100) for index in range(HELD + 1)]
+        result["variants"] = await variants(lego, corpus)
+        held = [corpus.script(30 + index, 100) for index in range(HELD + 1)]
         result["mb_per_open_rollout"] = {side.kind: round(await side.memory(held), 2) for side in (lego, peer)}
     await runner.cleanup()
     gains = [result[name][key]["gain"] for name in ("plain", "routes") for key in ("serving", "total")]

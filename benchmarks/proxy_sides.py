@@ -12,6 +12,8 @@ import time
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+import uvloop
+
 
 class Lego:
     """The parts that `lego-proxy serve` puts together, journal included."""
@@ -101,9 +103,4 @@ async def main(kind: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "verifiers":  # the peer gets the faster event loop; lego-proxy runs as it ships
-        import uvloop
-
-        uvloop.run(main(*sys.argv[1:]))
-    else:
-        asyncio.run(main(*sys.argv[1:]))
+    uvloop.run(main(*sys.argv[1:]))  # the loop that `lego-proxy serve` uses; the peer gets it too

@@ -1,6 +1,6 @@
 """The proxy benchmark's inputs: a tokenizer, a coding rollout, and an engine that plays the model's part.
 
-Text is the standard library's source, a different stretch for each rollout, so no cache sees a turn twice.
+Text is the standard library's source, a different stretch for each rollout of a case.
 """
 
 import base64

@@ -44,7 +44,7 @@ def published_template(name: str) -> str:
     try:
         path = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
     except importlib.metadata.PackageNotFoundError:
-        pytest.skip("needs the chat templates in trl: pip install --no-deps trl")
+        pytest.skip("needs the chat templates in trl: pip install --no-deps trl==1.21.0")
     return Path(path).read_text()
 
 

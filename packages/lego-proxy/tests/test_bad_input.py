@@ -106,6 +106,21 @@ async def test_one_rollout_cannot_hold_more_than_64_requests(smollm):
         assert sorted(status for status, _ in await asyncio.gather(*calls)) == [200] * 64 + [429] * 6
 
 
+async def test_one_rollout_cannot_hold_more_than_256_mib_of_bodies(smollm):
+    async with rig(smollm, ["Served."]) as test:
+        url = urlsplit(test.endpoint.base_url)
+        head = f"POST {url.path}/v1/messages HTTP/1.1\r\nHost: x\r\nx-api-key: {test.endpoint.api_key}\r\n"
+        connections = [await asyncio.open_connection(url.hostname, url.port) for _ in range(4)]
+        for reader, writer in connections:
+            writer.write(f"{head}Expect: 100-continue\r\nContent-Length: {64 * 2**20}\r\n\r\n".encode())
+            assert b" 100 " in await reader.readline()
+        assert (await test.post("messages", GOOD))[0] == 429
+        test.endpoint = test.proxy.open("other")
+        assert (await test.post("messages", GOOD))[0] == 200
+        for _, writer in connections:
+            writer.close()
+
+
 async def test_the_rollout_listener_has_no_other_routes(smollm):
     async with rig(smollm, []) as test:
         root, headers = test.endpoint.base_url.removesuffix("/r/test"), {"x-api-key": test.endpoint.api_key}

@@ -14,6 +14,7 @@ from typing import Annotated
 
 import msgspec
 import tyro
+import uvloop
 
 from lego_proxy.admin import Admin
 from lego_proxy.formats.load import load_format
@@ -71,7 +72,7 @@ def main() -> None:
             raise ValueError("LEGO_PROXY_ADMIN_TOKEN is not set; set it to a secret that only the trainer knows.")
         _allow_more_connections()
         with _exclusive(options.store):
-            asyncio.run(_serve(options, token))
+            uvloop.run(_serve(options, token))
     except (ValueError, OverflowError, OSError) as error:
         sys.exit(f"lego-proxy: {error}")
     except KeyboardInterrupt:

@@ -74,5 +74,5 @@ def _check_routes(routes: Routes, rows: int) -> None:
     if routes.dtype.kind == "i" and routes.min() < 0:
         raise EngineError("The engine returned a negative expert id.")
     # Top-k experts are distinct, so with k > 1 only a failed capture leaves a whole position at zero.
-    if routes.shape[2] > 1 and not routes.reshape(rows, -1).max(axis=1).all():
+    if routes.shape[2] > 1 and not routes[(routes[:, -1, 0] | routes[:, -1, 1]) == 0].any(axis=(1, 2)).all():
         raise EngineError("The engine returned all-zero routes for a position; its route capture is not working.")

@@ -27,6 +27,7 @@ from lego_proxy.tree import Call
 
 _ATTEMPTS_PER_TURN = 4  # retries are not turns, but engine time is free to the agent, so they need a bound too
 _CHARACTERS_PER_TOKEN = 32  # more new text than this for each token of context is refused without being encoded
+_MARKUP_CHARACTERS = 64  # what a message or a call costs even when it is empty
 _THREAD_CHARACTERS = 65536  # more new text than this is encoded off the event loop
 
 
@@ -124,9 +125,10 @@ class Rollout:
         size = sum(map(_characters, conversation.messages[match.start :]))
         if match.anchor is None:
             size += sum(len(tool.name) + len(tool.description) + len(tool.parameters) for tool in conversation.tools)
-        if size > max(_THREAD_CHARACTERS, _CHARACTERS_PER_TOKEN * self._settings.max_context_tokens):
-            raise PromptTooLongError(size // 4, self._settings.max_context_tokens)
-        if size > _THREAD_CHARACTERS:
+        restored, limit = sum(len(call.logprobs) for call in match.restored.values()), self._settings.max_context_tokens
+        if size > max(_THREAD_CHARACTERS, _CHARACTERS_PER_TOKEN * limit) or restored > 2 * limit:
+            raise PromptTooLongError(max(size // 4, restored), limit)
+        if size + restored > _THREAD_CHARACTERS:
             return await asyncio.to_thread(build_prompt, self._format, self.ledger.tree, conversation, match)
         return build_prompt(self._format, self.ledger.tree, conversation, match)
 
@@ -251,7 +253,8 @@ class Rollout:
 
 
 def _characters(message: Message) -> int:
-    return len(message.text) + len(message.reasoning) + sum(len(c.name) + len(c.arguments) for c in message.calls)
+    calls = sum(_MARKUP_CHARACTERS + len(call.name) + len(call.arguments) for call in message.calls)
+    return _MARKUP_CHARACTERS + len(message.text) + len(message.reasoning) + calls
 
 
 def _call_seed(seed: int | None, number: int) -> int | None:

@@ -7,8 +7,9 @@ stream that later breaks; until then a stream carries only keep-alives.
 import asyncio
 import logging
 import re
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import msgspec
 from aiohttp import web
@@ -26,6 +27,7 @@ from lego_proxy.rollout import Rollout
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_PARALLEL_REQUESTS = 64
+MAX_PARALLEL_BYTES = 4 * MAX_BODY_BYTES
 _PATH = re.compile(r"/r/([^/]+)/v1/(.+)")
 _DIALECTS: dict[str, type[Dialect]] = {
     "chat/completions": ChatCompletions,
@@ -43,14 +45,13 @@ class RolloutServer:
         if not keep_alive > 0:
             raise ValueError(f"keep_alive is {keep_alive}; give a number of seconds above 0.")
         self._authorize, self._metrics, self._keep_alive = authorize, metrics, keep_alive
-        self._parallel: Counter[str] = Counter()
+        self._running: WeakKeyDictionary[Rollout, set[_Exchange]] = WeakKeyDictionary()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         path = _PATH.fullmatch(request.path)
         rollout_id, route = path.groups() if path else ("", "")
         exchange = _Exchange(request, _DIALECTS.get(route, ChatCompletions)())
         outcome = "disconnected"
-        self._parallel[rollout_id] += 1
         try:
             await self._answer(exchange, rollout_id, route)
             outcome = "ok"
@@ -64,29 +65,38 @@ class RolloutServer:
         except ConnectionError:
             pass
         finally:
-            self._parallel[rollout_id] -= 1
-            if not self._parallel[rollout_id]:
-                del self._parallel[rollout_id]
             self._metrics.requests.labels(exchange.dialect.name, outcome).inc()
         return exchange.response
 
     async def _answer(self, exchange: "_Exchange", rollout_id: str, route: str) -> None:
-        request, dialect = exchange.request, exchange.dialect
+        request = exchange.request
         if request.method != "POST" or route not in _DIALECTS:
             raise RequestError("not_found", f"No such route; POST to BASE_URL/v1/ and one of {', '.join(_DIALECTS)}.")
         rollout = self._authorize(rollout_id, [bearer_token(request), request.headers.get("x-api-key", "")])
-        if self._parallel[rollout_id] > MAX_PARALLEL_REQUESTS:
-            raise RequestError("busy", f"A rollout may have {MAX_PARALLEL_REQUESTS} requests at once; try again.")
-        conversation = dialect.parse(await read_body(request, MAX_BODY_BYTES))
-        sender = Sender.from_headers(request.headers)
-        if route == "messages/count_tokens":
-            await exchange.send_json({"input_tokens": await rollout.count_tokens(conversation, sender)})
-            return
+        with self._admitted(rollout, exchange):
+            conversation, sender = await exchange.read(), Sender.from_headers(request.headers)
+            if route == "messages/count_tokens":
+                await exchange.send_json({"input_tokens": await rollout.count_tokens(conversation, sender)})
+                return
+            try:
+                await self._reply(exchange, rollout, conversation, sender)
+            except JournalError as error:
+                rollout.storage_error = str(error)
+                raise
+
+    @contextmanager
+    def _admitted(self, rollout: Rollout, exchange: "_Exchange") -> Iterator[None]:
+        """An agent holds its own key, so what one rollout can occupy is bounded."""
+        running = self._running.setdefault(rollout, set())
+        held = exchange.size + sum(other.size for other in running)
+        if len(running) >= MAX_PARALLEL_REQUESTS or held > MAX_PARALLEL_BYTES:
+            limits = f"{MAX_PARALLEL_REQUESTS} requests and {MAX_PARALLEL_BYTES} bytes"
+            raise RequestError("busy", f"A rollout may have {limits} under way; try again.")
+        running.add(exchange)
         try:
-            await self._reply(exchange, rollout, conversation, sender)
-        except JournalError as error:
-            rollout.storage_error = str(error)
-            raise
+            yield
+        finally:
+            running.remove(exchange)
 
     async def _reply(self, exchange: "_Exchange", rollout: Rollout, conversation: Conversation, sender: Sender) -> None:
         pinger = asyncio.create_task(exchange.ping(self._keep_alive)) if exchange.dialect.stream else None
@@ -108,6 +118,13 @@ class _Exchange:
     def __init__(self, request: web.BaseRequest, dialect: Dialect) -> None:
         self.request, self.dialect = request, dialect
         self.response: web.StreamResponse = web.StreamResponse(headers=_STREAM_HEADERS)
+        self.size = min(request.content_length or MAX_BODY_BYTES, MAX_BODY_BYTES)
+        """The body's bytes; until it has been read, the most that it could have."""
+
+    async def read(self) -> Conversation:
+        body = await read_body(self.request, MAX_BODY_BYTES)
+        self.size = len(body)
+        return self.dialect.parse(body)
 
     async def ping(self, interval: float) -> None:
         try:

@@ -49,7 +49,7 @@ class _Choice(msgspec.Struct):
     finish_reason: str | None = None
     token_ids: list[int] | None = None
     logprobs: _Logprobs | None = None
-    routed_experts: str | None = None
+    routed_experts: msgspec.Raw = msgspec.Raw(b"null")
     weight_versions: list[_Span] | None = None
 
     @property
@@ -208,7 +208,7 @@ def _generation(request: GenerateRequest, choice: _Choice) -> Generation:
         logprobs=np.array([position.logprob for position in choice.positions], np.float32),
         versions=_versions(choice.weight_versions, len(token_ids)),
         finish="stop" if stopped else "length",
-        routes=_routes(choice.routed_experts) if choice.routed_experts else None,
+        routes=_routes(memoryview(choice.routed_experts)),
     )
     check_generation(request, generation)
     return generation
@@ -226,9 +226,10 @@ def _versions(spans: list[_Span] | None, count: int) -> NDArray[np.int32]:
     return versions
 
 
-def _routes(encoded: str) -> Routes:
+def _routes(quoted: memoryview) -> Routes | None:
+    """Most of a response is this one string, so it is decoded where it lies."""
     try:
-        return decode_array(encoded)
+        return None if bytes(quoted[:4]) == b"null" else decode_array(quoted[1:-1])
     except (ValueError, EOFError) as error:
         raise EngineError(f"vLLM's routed_experts is not a base64 .npy array: {error}") from error
 

@@ -5,6 +5,7 @@ as `namespace.name`, and a custom tool as a function of one string, `input`.
 """
 
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Literal
 
 import msgspec
@@ -73,27 +74,29 @@ class Responses(Dialect):
             self.messages.append(Message("system", request.instructions))
         items = [_Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
         check_count(items, MAX_MESSAGES, "input items")
-        for item in items:
-            self._add(item)
-        for tool in request.tools or ():
+        for are_calls, run in groupby(items, lambda item: item.type in ("function_call", "custom_tool_call")):
+            if are_calls:
+                turn = self._open_turn()
+                self.messages.append(replace(turn, calls=(*turn.calls, *map(_call, run))))
+            else:
+                for item in run:
+                    self._add(item)
+        return self.conversation(self._offer(request.tools or []), request.max_output_tokens)
+
+    def _offer(self, tools: list[_Tool]) -> list[Tool]:
+        for tool in tools:
             for inner in tool.tools or () if tool.type == "namespace" else [tool]:
                 if inner.type in ("function", "custom"):  # the others are run by OpenAI's servers
                     namespace = None if inner is tool else tool.name
                     self._offered[_qualified(namespace, inner.name)] = (namespace, inner)
-        tools = [
+        return [
             Tool(name, tool.description or "", _CUSTOM_SCHEMA if tool.type == "custom" else bytes(tool.parameters))
             for name, (_, tool) in self._offered.items()
         ]
-        return self.conversation(tools, request.max_output_tokens)
 
     def _add(self, item: _Item) -> None:
         if item.type in ("function_call_output", "custom_tool_call_output"):
             self.messages.append(Message("tool", self.text_of(item.output), call_id=item.call_id))
-        elif item.type in ("function_call", "custom_tool_call"):
-            arguments = item.arguments if item.type == "function_call" else _dump({"input": item.input})
-            turn = self._open_turn()
-            call = ToolCall(item.call_id, _qualified(item.namespace, item.name or ""), arguments)
-            self.messages.append(Message("assistant", turn.text, turn.reasoning, (*turn.calls, call)))
         elif item.type == "reasoning":
             self.messages.append(Message("assistant", reasoning=self.text_of(item.content or item.summary)))
         elif item.type != "message" or item.role is None:
@@ -202,5 +205,6 @@ def _qualified(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def _dump(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+def _call(item: _Item) -> ToolCall:
+    arguments = item.arguments if item.type == "function_call" else msgspec.json.encode({"input": item.input}).decode()
+    return ToolCall(item.call_id, _qualified(item.namespace, item.name or ""), arguments)

@@ -7,6 +7,8 @@ template has no tool calls, or writes them in a way that cannot be read back, to
 import json
 import secrets
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from jinja2 import TemplateError
@@ -107,16 +109,12 @@ class TemplateFormat(ChatFormat):
 
 def _tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
     out: list[Json] = []
-    for previous, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if previous.get("role") == "tool":
-                result = f"{out.pop()['content']}\n{result}"
-            out.append({"role": "user", "content": result})
+    for role, run in groupby(messages, itemgetter("role")):
+        if role == "tool":
+            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
+            out.append({"role": "user", "content": "\n".join(results)})
         else:
-            calls = [f"<tool_call>\n{_dump(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
-            plain = {key: value for key, value in message.items() if key != "tool_calls"}
-            out.append(plain | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+            out += map(_calls_as_text, run)
     if tools:
         guide = _TOOL_GUIDE.format(tools="\n".join(_dump(tool["function"]) for tool in tools))
         system = [out.pop(0)["content"]] if out and out[0]["role"] == "system" else []
@@ -124,14 +122,18 @@ def _tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
     return out
 
 
+def _calls_as_text(message: Json) -> Json:
+    calls = [f"<tool_call>\n{_dump(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
+    plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    return plain | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+
 def _alternating(messages: list[Json]) -> list[Json]:
     """Join neighbouring user messages, for templates that insist on taking turns."""
     out: list[Json] = []
-    for message in messages:
-        if out and out[-1]["role"] == message["role"] == "user":
-            out[-1] = out[-1] | {"content": f"{out[-1]['content']}\n\n{message['content']}"}
-        else:
-            out.append(message)
+    for role, run in groupby(messages, itemgetter("role")):
+        turns = list(run)
+        out += [{"role": role, "content": "\n\n".join(turn["content"] for turn in turns)}] if role == "user" else turns
     return out
 
 
