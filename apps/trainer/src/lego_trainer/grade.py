@@ -1,5 +1,6 @@
 """`lego-rl grade`: one trial, with a script in the agent's place."""
 
+import codecs
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ async def grade(path: Path, oracle: bool, script: Path | None) -> dict[str, Any]
     """With neither `oracle` nor `script`, nothing is changed."""
     task = read_task(path)
     require_sandbox(task)
-    files: Files = task.solution() if oracle else {"solve.sh": (0o100755, script.read_bytes() if script else b"")}
+    files: Files = task.solution() if oracle else {"solve.sh": (0o100755, b"")}
+    if script:  # As saved on Windows, its `#!` line would name no program.
+        files = {"solve.sh": (0o100755, script.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n"))}
     async with LocalBackend() as backend:
         trials = Trials(backend)
         attempt = await trials.attempt(task, script_launch(files))

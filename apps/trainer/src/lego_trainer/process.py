@@ -1,6 +1,7 @@
 """Settings of the trainer's own process."""
 
 import ctypes
+import os
 import platform
 import resource
 
@@ -22,6 +23,15 @@ def allow_open_files(concurrency: int) -> None:
 def keep_freed_memory() -> None:
     """glibc hands each freed tensor back to the kernel, and a CPU update then spends a fifth of its time on faults."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
-        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+        fast_bins, trim_threshold, mmap_max, arena_max = 1, -1, -4, -8
+        for option, value in ((fast_bins, 0), (trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def tune_cpu_libraries() -> None:
+    """Call it before importing torch."""
+    # OpenMP waits by spinning for milliseconds, on cores that the sandboxes need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Shapes rarely come back, and a thousand cached kernels scattered over the heap pin gigabytes of it.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "128")

@@ -10,7 +10,7 @@ from .config import RunConfig
 from .display import Display
 from .errors import SetupError
 from .loop import Loop
-from .process import allow_open_files, keep_freed_memory
+from .process import allow_open_files, keep_freed_memory, tune_cpu_libraries
 from .store import RunFolder, check_folder
 from .trial import require_sandbox
 
@@ -23,6 +23,7 @@ async def train(config: RunConfig) -> dict[str, Any]:
     tasks, validation_tasks = _load_tasks(config)
     allow_open_files(config.rollout.concurrency)
     keep_freed_memory()
+    tune_cpu_libraries()
     async with LocalBackend() as backend:
         # Importing torch takes seconds, which the errors above need not wait for.
         from .placement import local_workers

@@ -12,7 +12,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from .task import Task, TaskError
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_CANARY = re.compile(r"\A(?:[ \t]*(?:<!--|#).*canary.*\n|\s*\n)*", re.IGNORECASE)
+_CANARY = re.compile(r"\A(?:[ \t]*(?:<!--|#).*canary GUID.*\n|\s*\n)*", re.IGNORECASE)
 
 
 def _megabytes(value: Any) -> Any:

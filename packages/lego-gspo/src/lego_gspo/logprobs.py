@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def token_logprobs(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0, chunk: int = 512
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float = 1.0, chunk: int = 256
 ) -> tuple[Tensor, Tensor]:
     """Each target's logprob under softmax(hidden @ weight.T / temperature), and that distribution's entropy.
 

@@ -25,12 +25,19 @@ def replay(model: nn.Module, routes: Tensor) -> Iterator[None]:
     with ExitStack() as restore:
         for router, ids_BTK in zip(routers, routes.unbind(2), strict=True):
             module = router.module
+            restore.enter_context(router.block.register_forward_pre_hook(partial(_check_batch, routes.shape[:2])))
             if "forward" in vars(module):  # Device-placement hooks and an outer replay live there.
                 restore.callback(setattr, module, "forward", module.forward)
             else:
                 restore.callback(delattr, module, "forward")
             module.forward = partial(_forced_forward, module, module.forward, ids_BTK.flatten(0, 1))
         yield
+
+
+def _check_batch(shape: torch.Size, _: nn.Module, args: tuple[Any, ...]) -> None:
+    """Routers see tokens flattened, where a transposed batch would pass unnoticed."""
+    if args and args[0].dim() == 3 and args[0].shape[:2] != shape:
+        raise RoutingError(f"the input has [batch, tokens] = {list(args[0].shape[:2])}, the routes {list(shape)}")
 
 
 def _forced_forward(router: nn.Module, forward: Callable[..., Any], ids_NK: Tensor, *args: Any, **kwargs: Any) -> Any:

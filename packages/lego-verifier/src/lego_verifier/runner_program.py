@@ -21,7 +21,7 @@ class PytestOutcomes:
         if report.failed:
             self.results[report.nodeid] = "failed"
         elif report.when == "call" or report.skipped:
-            self.results.setdefault(report.nodeid, "passed" if hasattr(report, "wasxfail") else report.outcome)
+            self.results.setdefault(report.nodeid, report.outcome)
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed:
@@ -50,7 +50,8 @@ def run_unittest(unittest: Any, files: list[str]) -> dict[str, str]:
             result = unittest.TestResult()
             unittest.TestSuite([test]).run(result)  # A suite also runs the class's and the module's fixtures.
             test_id = "::".join([file, *test.id().split(".")[-2:]])
-            results[test_id] = "failed" if not result.wasSuccessful() else "skipped" if result.skipped else "passed"
+            skipped = result.skipped or result.expectedFailures
+            results[test_id] = "failed" if not result.wasSuccessful() else "skipped" if skipped else "passed"
             print(test_id, results[test_id], *(trace for _, trace in result.errors + result.failures), sep="\n")
     return results
 

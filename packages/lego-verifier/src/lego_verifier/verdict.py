@@ -33,16 +33,19 @@ class Verdict:
     """Changed paths that were not applied because they steer the test runner."""
 
 
-def judge(tests: HiddenTests, results: Mapping[str, str], exit_code: int) -> tuple[float, str]:
-    """The reward and the reason for it."""
-    for name, ids, accepted in (
-        ("FAIL_TO_PASS", tests.fail_to_pass, {"passed"}),
-        # A test that skips on this machine has not regressed.
-        ("PASS_TO_PASS", tests.pass_to_pass, {"passed", "skipped"}),
-    ):
-        for test in ids:
-            if results.get(test) not in accepted:
-                return 0.0, f"{name} test {test}: {results.get(test, 'did not run')}"
+def judge(
+    tests: HiddenTests, results: Mapping[str, str], exit_code: int, untouched: Mapping[str, str]
+) -> tuple[float, str]:
+    """The reward and the reason for it. `untouched` holds results without the agent's changes.
+
+    Code under test can make a test skip, so a skip is no regression only if the test skips without the changes too.
+    """
+    for test in tests.fail_to_pass:
+        if results.get(test) != "passed":
+            return 0.0, f"FAIL_TO_PASS test {test}: {results.get(test, 'did not run')}"
+    for test in tests.pass_to_pass:
+        if results.get(test) != "passed" and not results.get(test) == untouched.get(test) == "skipped":
+            return 0.0, f"PASS_TO_PASS test {test}: {results.get(test, 'did not run')}"
     if exit_code != int("failed" in results.values()):
         return 0.0, f"exit code {exit_code} contradicts the test report"
     return 1.0, "all listed tests pass"

@@ -36,7 +36,9 @@ class Verifier:
         set_aside = sorted(changes.keys() - kept.keys())
         output = result.output[-KEPT_OUTPUT:] if result else ""
         if result and report is not None and not result.limit:
-            return Verdict(*judge(self._tests, report, result.exit_code), report, output, set_aside)
+            skips = any(report.get(test) == "skipped" for test in self._tests.pass_to_pass)
+            untouched = (await self._run_untouched(test_files))[1] if skips else None
+            return Verdict(*judge(self._tests, report, result.exit_code, untouched or {}), report, output, set_aside)
         await self._prove_runner()
         if result is None:
             return Verdict(0.0, "the changes leave no room for the tests", set_aside=set_aside)
@@ -52,10 +54,13 @@ class Verifier:
         result = await shell.exec(argv, timeout=self._tests.timeout)
         return result, _parse(await shell.read(f"{folder}/report.json"))
 
-    async def _prove_runner(self) -> None:
-        """Start the runner on no tests in an untouched sandbox, where the agent has no say in the result."""
+    async def _run_untouched(self, test_files: list[str]) -> tuple[Result | None, dict[str, str] | None]:
         async with self._start() as shell:
-            result, report = await self._run(shell, [])
+            return await self._run(shell, test_files)
+
+    async def _prove_runner(self) -> None:
+        """Start the runner on no tests, where the agent has no say in the result."""
+        result, report = await self._run_untouched([])
         if report is None:
             cause = result.output.strip()[-500:] or f"{result.limit} limit" if result else "the test files do not fit"
             raise GraderError(f"{self._tests.runner} cannot start in this task's sandbox: {cause}")

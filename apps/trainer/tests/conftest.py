@@ -1,0 +1,25 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+FAMILIES = {
+    "mistral": {"sliding_window": 9},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 3.0},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """Saves a small random model of a family, and gives its folder."""
+
+    def save(family, seed=0):
+        torch.manual_seed(seed)
+        sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3}
+        config = AutoConfig.for_model(family, **sizes, **FAMILIES.get(family, {}))
+        AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / f"{family}-{seed}")
+        return str(tmp_path / f"{family}-{seed}")
+
+    return save

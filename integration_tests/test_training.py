@@ -1,0 +1,151 @@
+"""The whole path on the demo's pretrained model."""
+
+import asyncio
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from lego_proxy import read_journal
+from lego_trainer.config import load_config
+from lego_trainer.engine import EmbeddedEngine
+from lego_trainer.learner import Learner
+from lego_trainer.train import train
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def project(tmp_path, demo_tasks):
+    """A user's folder: four tasks to train on, one to validate on, and a config."""
+    for name in ("operator-add", "operator-multiply", "call-maximum", "constant-double"):
+        shutil.copytree(next(demo_tasks.glob(f"*/{name}")), tmp_path / "tasks" / name)
+    shutil.copytree(demo_tasks / "validation/operator-divide", tmp_path / "held-out/operator-divide")
+    (tmp_path / "my.toml").write_text(
+        f'steps = 2\nmodel.name = "{MODEL}"\ntasks.train = "tasks"\ntasks.validation = "held-out"\n'
+        "rollout.max_reply_tokens = 32\nloop.groups_per_step = 2\nloop.group_size = 6\nlearner.lr = 1e-5\n"
+    )
+    return tmp_path
+
+
+def test_two_steps_of_the_demo(lego_rl, tmp_path):
+    done = lego_rl("demo", "--steps", 2, "--validation.samples", 1, "--json", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    summary, out = json.loads(done.stdout), tmp_path / "runs/demo"
+    metrics, rollouts = lines(out / "metrics.jsonl"), lines(out / "rollouts.jsonl")
+    assert [m["step"] for m in metrics] == [0, 1, 2]
+    assert (summary["val_reward_before"], summary["val_reward_after"]) == tuple(m["val_reward"] for m in metrics[::2])
+    for step in metrics[1:]:
+        assert (step["lag"], step["scored"]) == (0, step["rollouts"])
+        assert step["pearson"] >= 0.999
+        assert 0 < step["reward"] < 1
+    assert len(rollouts) == sum(m.get("rollouts", 0) + m.get("val_rollouts", 0) for m in metrics)
+    for rollout in rollouts:
+        traces = read_journal(out / "journals", rollout["id"]).traces
+        assert sum(trace.mask.sum() for trace in traces) == rollout["sampled_tokens"] > 0
+        assert json.loads((out / "rollouts" / f"{rollout['id']}.json").read_text())["verdict"]["output"]
+    trained, initial = (AutoModelForCausalLM.from_pretrained(name) for name in (summary["model"], MODEL))
+    assert 0 < (trained.model.norm.weight - initial.model.norm.weight).abs().max() < 1e-3
+    assert AutoTokenizer.from_pretrained(summary["model"]).chat_template
+
+
+@pytest.mark.parametrize("max_lag", [0, 1])
+def test_each_trained_token_had_the_context_that_the_engine_saw(project, monkeypatch, max_lag):
+    sampled, trained, moving = {}, Counter(), set()
+    generate, forward, update = EmbeddedEngine.generate, Learner._pass, Learner.update
+
+    async def watch_engine(self, request):
+        reply = await generate(self, request)
+        tokens = (*request.prompt.tolist(), *reply.token_ids.tolist())
+        sampled.setdefault(request.rollout_id, []).extend(
+            (tokens[: len(request.prompt) + n + 1], logprob) for n, logprob in enumerate(reply.logprobs.tolist())
+        )
+        return reply
+
+    def watch_update(self, groups, version):
+        moving.update(r.job.id for group in groups if len({r.reward for r in group}) > 1 for r in group)
+        return update(self, groups, version)
+
+    def watch_learner(self, samples, tree, denominator):
+        """Reads each token's context from the two things that the model is given: the mask's rule and the positions."""
+        result = forward(self, samples, tree, denominator)
+        for source, target, logprob in zip(tree.sources, tree.targets.tolist(), result[1].tolist(), strict=True):
+            visible = (torch.arange(len(tree.ends)) <= source) & (source < tree.ends)
+            assert tree.positions[visible].tolist() == list(range(visible.sum()))
+            trained[(*tree.tokens[visible].tolist(), target), logprob] += torch.is_grad_enabled()
+        return result
+
+    monkeypatch.setattr(EmbeddedEngine, "generate", watch_engine)
+    monkeypatch.setattr(Learner, "update", watch_update)
+    monkeypatch.setattr(Learner, "_pass", watch_learner)
+    asyncio.run(train(load_config(project / "my.toml", {"loop.max_lag": max_lag, "rollout.temperature": 0.8})))
+    assert moving
+    assert +trained == Counter(token for name in moving for token in sampled[name])
+    assert any(rollout["turns"] > 1 for rollout in lines(project / "runs/my/rollouts.jsonl") if rollout["id"] in moving)
+    metrics = lines(project / "runs/my/metrics.jsonl")[1:]
+    assert [m["lag"] for m in metrics] == [0, max_lag]
+    assert all(m["pearson"] >= 0.999 for m in metrics if m["lag"] == 0)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_a_stopped_run_of_a_local_moe_model_goes_on_with_the_same_command(lego_rl, project, stop):
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "initializer_range": 0.5}
+    config = AutoConfig.for_model("qwen3_moe", vocab_size=len(tokenizer), **sizes, **experts)
+    for part in (AutoModelForCausalLM.from_config(config), tokenizer):
+        part.save_pretrained(project / "moe")
+    command = ["train", "my.toml", "--model.name", "moe", "--steps=6", "--loop.checkpoint_every", "2"]
+    command += ["--rollout.max_turns", "2", "--rollout.max_reply_tokens", "8", "--model.dtype", "float32"]
+    out, program = project / "runs/my", Path(sys.executable).with_name("lego-rl")
+    with subprocess.Popen([program, *command], cwd=project, stderr=subprocess.PIPE, text=True) as first:
+        while not (out / "checkpoints/step-000002").exists() and first.poll() is None:
+            time.sleep(0.01)
+        first.send_signal(stop)
+        assert "Traceback" not in first.communicate(timeout=60)[1]
+    assert first.returncode == (130 if stop == signal.SIGTERM else -stop)
+    stored = lines(out / "rollouts.jsonl")
+    done = lego_rl(*command, cwd=project)
+    assert done.returncode == 0, done.stderr
+    assert "step 2/6" not in done.stderr
+    metrics = lines(out / "metrics.jsonl")
+    assert [m["step"] for m in metrics] == list(range(7))
+    assert all(m["lag"] <= 1 and m["pearson"] > 0.9999 for m in metrics[1:])
+    assert lines(out / "rollouts.jsonl")[: len(stored)] == stored
+    assert read_journal(out / "journals", stored[0]["id"]).traces[0].routes.shape[1:] == (2, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--learner.lrr", "1"], "unknown config key 'learner.lrr'"),
+        (["--steps"], "cannot read '--steps'"),
+        (["--tasks.train", "broken"], "instruction.md is missing"),
+        (["--tasks.train", "held-out"], "is in both"),
+        (["--tasks.train", "image"], "needs its own image"),
+        (["--rollout.harness", "other"], "unknown harness"),
+        (["--model.name", "./no/such/model"], "'./no/such/model' was not found"),
+        (["--model.name", "tasks"], "was not found or cannot be read"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_work(lego_rl, project, arguments, message):
+    for name in ("broken", "image"):
+        shutil.copytree(project / "tasks/operator-add", project / name)
+    (project / "broken/instruction.md").unlink()
+    (project / "image/task.toml").write_text("")
+    done = lego_rl("train", "my.toml", *arguments, cwd=project)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1), done.stderr
+    assert message in done.stderr
+    assert not (project / "runs").exists()

@@ -1,0 +1,71 @@
+"""`uv run nox` runs every check. `uv run nox -s bench -- NAME` runs benchmarks/NAME.py beside its peer."""
+
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+nox.options.sessions = ["lint", "package", "integration"]
+
+PROJECTS = {
+    nox.project.load_toml(path)["project"]["name"]: path.parent
+    for pattern in ("packages/*/pyproject.toml", "apps/*/pyproject.toml")
+    for path in sorted(Path().glob(pattern))
+}
+
+
+def install(session: nox.Session, requirements: list[str], *options: str) -> None:
+    """Our own packages are installed as wheels built here, by path: their names are not ours in any index."""
+    wheels = Path(session.create_tmp())
+    ours = list(PROJECTS) if "lego-trainer" in requirements else [name for name in requirements if name in PROJECTS]
+    for name in ours:
+        session.run_install("uv", "build", "--quiet", "--wheel", "--out-dir", wheels, PROJECTS[name], external=True)
+    others = [name for name in requirements if name not in PROJECTS]
+    session.install("--no-sources", *options, *map(str, wheels.glob("*.whl")), *others)
+
+
+def test_alone(session: nox.Session, name: str, *options: str) -> None:
+    project = nox.project.load_toml(PROJECTS[name] / "pyproject.toml")
+    requirements = [name, *nox.project.dependency_groups(project, "test")]
+    requirements += [need for need in project["project"]["dependencies"] if not need.startswith("lego-")]
+    install(session, requirements, *options)
+    session.run("pytest", "-q", PROJECTS[name] / "tests", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def lint(session: nox.Session) -> None:
+    """ruff on all code, and strict mypy on the source."""
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy", *(folder / "src" for folder in PROJECTS.values()))
+
+
+@nox.session
+@nox.parametrize("name", list(PROJECTS), ids=list(PROJECTS))
+def package(session: nox.Session, name: str) -> None:
+    """A package's tests, against its built wheel installed alone."""
+    test_alone(session, name)
+
+
+@nox.session
+@nox.parametrize("name", list(PROJECTS), ids=list(PROJECTS))
+def lowest(session: nox.Session, name: str) -> None:
+    """The same, with each of its dependencies at the lower bound."""
+    test_alone(session, name, "--resolution", "lowest-direct")
+
+
+@nox.session(venv_backend="none")
+def integration(session: nox.Session) -> None:
+    """All packages together, on a pretrained model."""
+    session.run("pytest", "-q", "integration_tests", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """One benchmark, in an environment with the peers that its header names."""
+    scripts = {path.stem: path for path in Path("benchmarks").glob("*.py") if "# /// script" in path.read_text()}
+    name, *arguments = session.posargs or [""]
+    if name not in scripts:
+        session.error(f"name a benchmark: nox -s bench -- {'|'.join(sorted(scripts))}")
+    install(session, nox.project.load_toml(scripts[name])["dependencies"], "--compile-bytecode")
+    session.run("python", scripts[name], *arguments)

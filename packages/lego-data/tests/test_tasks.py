@@ -1,0 +1,113 @@
+import json
+import shutil
+
+import pytest
+
+import lego_data
+from lego_data import EpochSampler, TaskError, find_tasks, read_task, write_task
+
+
+def make(path, **changes):
+    fields = {
+        "instruction": "Fix add.\nIt subtracts.",
+        "repository": {"pkg/calc.py": "bug"},
+        "fix": {"pkg/calc.py": "fix"},
+        "hidden_tests": {"tests/test_calc.py": "test"},
+        "fail_to_pass": ["tests/test_calc.py::test_a[1 2]"],
+        "pass_to_pass": ["tests/test_calc.py::test_b"],
+    }
+    return write_task(path, **fields | changes)
+
+
+def test_public_names():
+    assert sorted(lego_data.__all__) == ["EpochSampler", "Task", "TaskError", "find_tasks", "read_task", "write_task"]
+
+
+def test_the_agents_files_hold_no_test_fix_history_or_host_file(tmp_path):
+    task = make(tmp_path / "t")
+    (tmp_path / "secret").write_text("secret")
+    repository = task.path / "environment/repo"
+    (repository / ".git").mkdir()
+    (repository / ".git/packed").write_text("fix")
+    (repository / "link").symlink_to("../../../secret")
+    assert task.repository() == {"pkg/calc.py": (0o100644, b"bug"), "link": (0o120000, b"../../../secret")}
+    assert task.hidden_tests() == {"tests/test_calc.py": (0o100644, b"test")}
+    assert task.solution()["files/pkg/calc.py"] == (0o100644, b"fix")
+    assert task.solution()["solve.sh"][0] == 0o100755
+
+
+@pytest.mark.parametrize("name", ["task.toml", "instruction.md", "tests/config.json"])
+def test_files_as_windows_saves_them_read_the_same(tmp_path, name):
+    task = make(tmp_path)
+    text = (tmp_path / name).read_text()
+    (tmp_path / name).write_bytes(("\ufeff\n" + text + "\n\n").replace("\n", "\r\n").encode())
+    assert read_task(tmp_path) == task
+
+
+def test_forms_from_other_tools(tmp_path):
+    task = make(tmp_path)
+    lists = {"FAIL_TO_PASS": json.dumps(task.fail_to_pass), "PASS_TO_PASS": None, "repo": "x/y"}
+    (tmp_path / "tests/config.json").write_text(json.dumps(lists))
+    (tmp_path / "task.toml").write_text('version = "1.0"\n[environment]\nmemory = "2G"\nstorage = "512m"\ncpus = 1')
+    (tmp_path / "instruction.md").write_text("<!-- harbor-canary GUID 1 -->\n\n# Fix the canary deployment\nNow.")
+    read = read_task(tmp_path)
+    assert (read.fail_to_pass, read.pass_to_pass) == (task.fail_to_pass, ())
+    assert (read.memory_mb, read.storage_mb, read.python_only) == (2048, 512, False)
+    assert read.instruction == "# Fix the canary deployment\nNow."
+
+
+@pytest.mark.parametrize(
+    "name", ["task.toml", "instruction.md", "tests/config.json", "tests/tests/test_calc.py", "environment/repo"]
+)
+def test_a_missing_file_is_named(tmp_path, name):
+    make(tmp_path / "a")
+    missing = make(tmp_path / "b").path / name
+    shutil.rmtree(missing) if missing.is_dir() else missing.unlink()
+    with pytest.raises(TaskError, match=f"{missing} is missing"):
+        find_tasks(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("task.toml", b"[agent", "not valid TOML"),
+        ("task.toml", b"[agent]\ntimeout_sec = 0", "agent.timeout_sec"),
+        ("task.toml", b"[metadata.lego]\npython-only = true", "metadata.lego.python-only"),
+        ("task.toml", b"[environment]\nworkdir = '/app/../usr'", "environment.workdir"),
+        ("tests/config.json", b'{"FAIL_TO_PASS": []}', "FAIL_TO_PASS"),
+        ("tests/config.json", b"[" * 100_000, "not valid JSON"),
+        ("instruction.md", "Fix".encode("utf-16"), "not UTF-8"),
+        ("instruction.md", b" \n", "is empty"),
+    ],
+)
+def test_a_bad_file_gets_one_line(tmp_path, name, content, message):
+    make(tmp_path)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TaskError, match=message) as caught:
+        read_task(tmp_path)
+    assert str(tmp_path / name) in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_folder_of_tasks_or_a_single_one(tmp_path):
+    with pytest.raises(TaskError, match="holds no task"):
+        find_tasks(tmp_path)
+    tasks = [make(tmp_path / name) for name in "ab"]
+    (tmp_path / "README.md").write_text("notes")
+    assert find_tasks(tmp_path) == tasks
+    assert find_tasks(tmp_path / "b") == tasks[1:]
+
+
+def test_nothing_is_written_outside_the_task(tmp_path):
+    with pytest.raises(TaskError, match="leads out"):
+        make(tmp_path / "t", repository={"../../../x": ""})
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_each_epoch_has_each_task_once_whatever_the_order_of_access(seed):
+    order = [EpochSampler(range(20), seed)[n] for n in range(60)]
+    assert [sorted(order[start : start + 20]) for start in (0, 20, 40)] == [list(range(20))] * 3
+    assert order[:20] != order[20:40] != [EpochSampler(range(20), seed + 1)[n] for n in range(20, 40)]
+    sampler = EpochSampler(range(20), seed)
+    assert [sampler[n] for n in reversed(range(60))] == order[::-1]
