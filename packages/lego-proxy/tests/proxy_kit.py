@@ -62,6 +62,21 @@ def user(text: str) -> dict:
     return {"role": "user", "content": text}
 
 
+class Gate:
+    """A script that holds every call until it is opened."""
+
+    def __init__(self):
+        self.opened, self.waiting = asyncio.Event(), 0
+
+    async def __call__(self, request):
+        self.waiting += 1
+        try:
+            await self.opened.wait()
+        finally:
+            self.waiting -= 1
+        return "one two three four five six"
+
+
 @dataclass
 class Rig:
     """A listening proxy with one open rollout."""

@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from proxy_harness import DIALECTS, Thread, Turn, ask
-from proxy_kit import assert_exact, qwen_reply, rig, until
+from proxy_kit import Gate, assert_exact, qwen_reply, rig, until
 
 from lego_proxy import read_journal
 
@@ -37,17 +37,13 @@ class Policy:
 
     def __init__(self, chat_format, rng: random.Random, tag):
         self.format, self.rng, self.tag = chat_format, rng, tag
-        self.waiting, self.gate, self.only_calls = 0, asyncio.Event(), False
-        self.gate.set()
+        self.gate = Gate()
+        self.gate.opened.set()
 
     async def __call__(self, request):
-        self.waiting += 1
-        try:
-            await self.gate.wait()
-        finally:
-            self.waiting -= 1
+        await self.gate(request)
         kinds = ["call", "call", "parallel", "text", "same", "malformed", "cut", "silent"]
-        ids = [*self.format.encode(self._text("call" if self.only_calls else self.rng.choice(kinds)))]
+        ids = [*self.format.encode(self._text(self.rng.choice(kinds)))]
         ids = split_one_token(self.format, ids, self.rng) if self.rng.random() < 0.4 else ids
         return [*ids, request.stop_token_ids[0]]
 
@@ -122,12 +118,12 @@ class Harness:
         await self.step()
 
     async def disconnect_and_retry(self) -> None:
-        self.policy.gate.clear()
+        self.policy.gate.opened.clear()
         abandoned = asyncio.create_task(self.ask(self.main))
-        await until(lambda: self.policy.waiting)
+        await until(lambda: self.policy.gate.waiting)
         abandoned.cancel()
-        await until(lambda: not self.policy.waiting)
-        self.policy.gate.set()
+        await until(lambda: not self.policy.gate.waiting)
+        self.policy.gate.opened.set()
         await self.step()
 
     async def run_twins(self) -> None:
@@ -140,10 +136,10 @@ class Harness:
             for _ in range(self.rng.randint(1, 3)):
                 self.echo(twin, await self.ask(twin))
 
-        self.policy.gate.clear()
+        self.policy.gate.opened.clear()
         running = asyncio.gather(*map(run, twins))
-        await until(lambda: self.policy.waiting == 2)
-        self.policy.gate.set()
+        await until(lambda: self.policy.gate.waiting == 2)
+        self.policy.gate.opened.set()
         await running
 
     async def compact(self) -> None:

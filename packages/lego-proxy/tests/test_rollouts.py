@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from proxy_kit import TOOLS, assert_exact, qwen_reply, rig, until, user
+from proxy_kit import TOOLS, Gate, assert_exact, qwen_reply, rig, until, user
 
 from lego_proxy import ContextOverflowError, RolloutError, RolloutSettings, ScriptedEngine, read_journal
 
@@ -17,21 +17,6 @@ CHAT = "chat/completions"
 def counting():
     numbers = itertools.count()
     return lambda request: f"Reply {next(numbers)}"
-
-
-class Gate:
-    """A script that holds every call until it is opened."""
-
-    def __init__(self):
-        self.opened, self.waiting = asyncio.Event(), 0
-
-    async def __call__(self, request):
-        self.waiting += 1
-        try:
-            await self.opened.wait()
-        finally:
-            self.waiting -= 1
-        return "one two three four five six"
 
 
 async def test_the_harness_cannot_change_sampling_and_seeds_repeat(smollm):
