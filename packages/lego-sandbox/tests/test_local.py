@@ -194,7 +194,7 @@ def test_the_supervisor_survives_its_commands():
 
 
 def test_changes_of_every_shape():
-    files = {name: (PLAIN, b"old") for name in ("same", "edited", "gone", "tool", "was_file", "was_folder/a")}
+    files = dict.fromkeys(("same", "edited", "gone", "tool", "was_file", "was_folder/a"), (PLAIN, b"old"))
     script = r"""
         echo new > edited; rm -r gone was_file was_folder; chmod +x tool; mkdir was_file __pycache__ .git
         printf '\377\0' > was_file/b; ln -s /etc was_folder; mkfifo pipe; touch __pycache__/a.pyc .git/HEAD

@@ -25,6 +25,7 @@ from .train import train
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:

@@ -52,6 +52,8 @@ class RolloutConfig(_Section):
     """For training. There is no top-p or top-k: they would bias the ratio."""
     history: Literal["restore", "literal"] = "restore"
     """Whether a turn that the harness rewrote gets its sampled tokens back."""
+    request_timeout: _Positive = 1800
+    """Seconds that one call may wait for the engine, before its rollout counts as our failure."""
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 64
     """Rollouts that run at once."""
 

@@ -82,7 +82,7 @@ class Learner:
         self._master.model.save_pretrained(folder)
 
     def _samples(self, groups: Sequence[Sequence[Rollout]], version: int) -> list[_Sample]:
-        samples = []
+        samples: list[_Sample] = []
         shuffler = random.Random(f"{self._config.seed}/{version}")
         for group in groups:
             traces = [rollout.traces for rollout in group if rollout.reward is not None]
@@ -95,7 +95,7 @@ class Learner:
     def _micro_batches(self, samples: list[_Sample]) -> Iterator[tuple[list[_Sample], PackedTree]]:
         """Halve until the tree fits. A group's rollouts are neighbours, so most of their sharing survives."""
         traces = [trace for sample in samples for trace in sample.traces]
-        routes = [trace.routes for trace in traces if trace.routes is not None] if self.policy.is_moe else None
+        routes = [trace.routes for trace in traces if trace.routes is not None] or None
         tree = pack_tree([trace.token_ids for trace in traces], [trace.mask for trace in traces], routes)
         if len(tree.tokens) <= self._config.learner.micro_batch_tokens or len(samples) == 1:
             yield samples, tree
@@ -113,12 +113,10 @@ class Learner:
             hidden = policy.hidden(tree.tokens, tree.positions, TreeAttention(tree, device))
         temperature = self._config.rollout.temperature * policy.logit_divisor
         # Rollouts that sampled the same token under the same context share its logprob.
-        (sources, targets), pair = (
-            torch.stack([tree.sources, tree.targets]).to(device).unique(dim=1, return_inverse=True)
-        )
-        logprobs, entropy = (
-            values[pair] for values in token_logprobs(hidden[sources], policy.head, targets, temperature)
-        )
+        vocabulary = len(policy.head)
+        pairs, pair = (tree.sources * vocabulary + tree.targets).to(device).unique(return_inverse=True)
+        logprobs, entropy = token_logprobs(hidden[pairs // vocabulary], policy.head, pairs % vocabulary, temperature)
+        logprobs, entropy = logprobs[pair], entropy[pair]
         if logprobs.requires_grad:
             lengths = [len(tokens) for tokens in per_rollout]
             weights = correction_weights(logprobs, sampled, self._config.loss.correction_cap)

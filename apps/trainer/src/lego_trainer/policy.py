@@ -78,7 +78,7 @@ class Policy:
         if not same:
             raise SetupError(
                 f"model {name!r} ({self.config.model_type}) cannot be trained exactly: it has recurrent layers, "
-                "attention sinks or capped logits; use a plain-attention model such as Llama, Qwen3 or Granite"
+                "attention sinks, or capped or biased logits; use a model such as Llama, Qwen3 or Granite"
             )
 
 

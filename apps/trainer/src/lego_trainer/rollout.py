@@ -77,6 +77,7 @@ class RolloutWorker:
             max_turns=config.max_turns,
             max_reply_tokens=config.max_reply_tokens,
             max_context_tokens=config.max_context_tokens,
+            request_timeout=config.request_timeout,
         )
         endpoint = self._proxy.open(job.id, settings)
         try:

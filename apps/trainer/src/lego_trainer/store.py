@@ -44,7 +44,7 @@ class RunFolder:
             "seconds": round(rollout.seconds, 3),
             "error": rollout.error,
         }
-        details = {**summary, "verdict": rollout.verdict and asdict(rollout.verdict)}
+        details: dict[str, Any] = {**summary, "verdict": rollout.verdict and asdict(rollout.verdict)}
         if attempt := rollout.attempt:
             details["harness"] = {
                 "exit_code": attempt.result.exit_code,

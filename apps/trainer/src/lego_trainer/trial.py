@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import marshal
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,7 +45,8 @@ class Trials:
 
     async def grade(self, task: Task, changes: Files | None) -> Verdict:
         """Identical changes to one task are graded once, unless the tests left no report."""
-        key = hashlib.sha256(ascii((task.path, changes and sorted(changes.items()))).encode()).digest()
+        identity = str(task.path), None if changes is None else sorted(changes.items())
+        key = hashlib.sha256(marshal.dumps(identity, 2)).digest()  # Later versions encode equal values differently.
         if key in self._verdicts and (known := await asyncio.shield(self._verdicts[key])):
             return known
         shared = self._verdicts[key] = asyncio.get_running_loop().create_future()

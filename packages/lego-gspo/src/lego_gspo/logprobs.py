@@ -13,7 +13,7 @@ def token_logprobs(
 
     `hidden` is [N, D], `weight` [V, D], the rest [N]. The entropy carries no gradient.
     """
-    result: tuple[Tensor, Tensor] = _Logprobs.apply(hidden, weight, targets, temperature, chunk)  # type: ignore[no-untyped-call]
+    result: tuple[Tensor, Tensor] = _Logprobs.apply(hidden, weight, targets, temperature, chunk)
     return result
 
 

@@ -37,14 +37,14 @@ def pack_tree(tokens: Sequence[Array], masks: Sequence[Array], routes: Sequence[
 
     `routes` has one [layers, k] entry per input position of each row. Rows share a token only if its routes agree too.
     """
-    rows = [np.asarray(row, dtype=np.int64) for row in tokens]
-    trained = [np.flatnonzero(np.asarray(mask)) for mask in masks]
+    rows = [_numpy(row).astype(np.int64) for row in tokens]
+    trained = [np.flatnonzero(_numpy(mask)) for mask in masks]
     if [len(row) for row in rows] != [len(mask) for mask in masks] or not any(map(len, trained)):
         raise ValueError("each row needs a mask of its own length, and at least one token must be masked in")
     if any(len(where) and where[0] == 0 for where in trained):
         raise ValueError("a row's first token has no context and cannot be trained; mask it out")
     inputs = [row[: where[-1] if len(where) else 0] for row, where in zip(rows, trained, strict=True)]
-    row_routes = None if routes is None else [np.asarray(r)[: len(row)] for r, row in zip(routes, inputs, strict=True)]
+    row_routes = None if routes is None else [_numpy(r)[: len(row)] for r, row in zip(routes, inputs, strict=True)]
     if row_routes and [len(r) for r in row_routes] != [len(row) for row in inputs]:
         raise ValueError("routes must cover every position before a row's last trained token")
 
@@ -89,6 +89,10 @@ def _merge(
         ends[path] = size
         paths[row], starts[row] = path, shared
     return paths, starts, parents[:size], ends[:size]
+
+
+def _numpy(values: Array) -> NDArray[Any]:
+    return np.asarray(values.cpu() if isinstance(values, Tensor) else values)
 
 
 def _join(parts: list[NDArray[Any]]) -> Tensor:

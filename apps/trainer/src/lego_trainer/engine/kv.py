@@ -30,7 +30,7 @@ class KVRows:
         self.bytes_per_token = len(shapes) * heads * sum(sizes) * policy.head.element_size()
 
     def fit(self, rows: int, length: int) -> None:
-        """Resize to a little more than this. Decoding reads whole rows: a slice of them would be copied at every step."""
+        """Resize to a little more than this. Decoding reads whole rows: a slice would be copied at every step."""
         layers, old_rows, heads, old_length, _ = self._data[0].shape
         spare = max(16, length // 16)
         if rows <= old_rows and length <= old_length <= length + 2 * spare:
@@ -87,4 +87,4 @@ class KVRows:
 
     def _mask(self, positions: Tensor, length: int, window: int | None) -> Tensor:
         distance = positions[:, None] - torch.arange(length, device=self._device)
-        return (distance >= 0) & (distance < (window or length))
+        return torch.where((distance >= 0) & (distance < (window or length)), self._data[0].new_zeros(()), -torch.inf)

@@ -10,7 +10,8 @@ def pack_linear_layers(model: nn.Module) -> None:
     """Call it again whenever the weights have changed. These are the operators that `torch.compile` emits."""
     for layer in model.modules():
         if type(layer) is nn.Linear and _supported(layer.weight):
-            layer.forward = partial(_linear, torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 32), layer.bias)
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.data, 32)
+            layer.forward = partial(_linear, packed, layer.bias)  # type: ignore[method-assign]
 
 
 def _supported(weight: Tensor) -> bool:

@@ -41,7 +41,7 @@ class LocalBackend:
                 *(sys.executable, "-E", "-S", "-m", "jail.zygote"),
                 cwd=Path(__file__).parent,
                 env={},
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=asyncio.subprocess.DEVNULL,
                 start_new_session=True,
             )
