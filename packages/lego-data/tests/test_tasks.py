@@ -44,6 +44,14 @@ def test_files_as_windows_saves_them_read_the_same(tmp_path, name):
     assert read_task(tmp_path) == task
 
 
+def test_keys_in_another_case_read_the_same(tmp_path):
+    task = make(tmp_path, timeout=7)
+    for name in ("task.toml", "tests/config.json"):
+        text = (tmp_path / name).read_text()
+        (tmp_path / name).write_text(text.replace("[agent]", "[Agent]").replace("PASS_TO_PASS", "Pass_To_Pass"))
+    assert read_task(tmp_path) == task
+
+
 def test_forms_from_other_tools(tmp_path):
     task = make(tmp_path)
     lists = {"FAIL_TO_PASS": json.dumps(task.fail_to_pass), "PASS_TO_PASS": None, "repo": "x/y"}
@@ -74,7 +82,7 @@ def test_a_missing_file_is_named(tmp_path, name):
         ("task.toml", b"[agent]\ntimeout_sec = 0", "agent.timeout_sec"),
         ("task.toml", b"[metadata.lego]\npython-only = true", "metadata.lego.python-only"),
         ("task.toml", b"[environment]\nworkdir = '/app/../usr'", "environment.workdir"),
-        ("tests/config.json", b'{"FAIL_TO_PASS": []}', "FAIL_TO_PASS"),
+        ("tests/config.json", b'{"FAIL_TO_PASS": []}', "fail_to_pass"),
         ("tests/config.json", b"[" * 100_000, "not valid JSON"),
         ("instruction.md", "Fix".encode("utf-16"), "not UTF-8"),
         ("instruction.md", b" \n", "is empty"),

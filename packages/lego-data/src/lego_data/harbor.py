@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from .task import Task, TaskError
 
@@ -29,7 +29,15 @@ _TestIds = Annotated[
 ]
 
 
-class _Environment(BaseModel):
+class _Table(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _ignore_case(cls, table: Any) -> Any:
+        """Unknown keys are passed over, as Harbor does, so a key in another case would be lost without a word."""
+        return {key.lower(): value for key, value in table.items()} if isinstance(table, dict) else table
+
+
+class _Environment(_Table):
     workdir: str = Field("/app", pattern=r"^(/[\w-][\w.-]*)+/?$")
     """Where the repository lies in the sandbox."""
     memory_mb: _Megabytes = Field(2048, validation_alias=AliasChoices("memory_mb", "memory"))
@@ -38,12 +46,12 @@ class _Environment(BaseModel):
     """Writable disk."""
 
 
-class _Phase(BaseModel):
+class _Phase(_Table):
     timeout_sec: float = Field(600, gt=0)
     """Seconds that the agent or the tests may take."""
 
 
-class _Lego(BaseModel):
+class _Lego(_Table):
     model_config = ConfigDict(extra="forbid")
     python_only: bool = False
     """Python and pytest are enough."""
@@ -51,22 +59,22 @@ class _Lego(BaseModel):
     """What runs the hidden tests."""
 
 
-class _Metadata(BaseModel):
+class _Metadata(_Table):
     lego: _Lego = Field(default_factory=_Lego)
     """Our own settings. Harbor leaves `[metadata]` free-form."""
 
 
-class _TaskToml(BaseModel):
+class _TaskToml(_Table):
     environment: _Environment = Field(default_factory=lambda: _Environment.model_validate({}))
     agent: _Phase = Field(default_factory=lambda: _Phase.model_validate({}))
     verifier: _Phase = Field(default_factory=lambda: _Phase.model_validate({}))
     metadata: _Metadata = Field(default_factory=_Metadata)
 
 
-class _TestLists(BaseModel):
-    fail_to_pass: _TestIds = Field(validation_alias=AliasChoices("FAIL_TO_PASS", "fail_to_pass"), min_length=1)
+class _TestLists(_Table):
+    fail_to_pass: _TestIds = Field(min_length=1)
     """Tests that the fix repairs."""
-    pass_to_pass: _TestIds = Field((), validation_alias=AliasChoices("PASS_TO_PASS", "pass_to_pass"))
+    pass_to_pass: _TestIds = ()
     """Tests that must keep passing."""
 
 
