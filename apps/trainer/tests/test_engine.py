@@ -154,7 +154,7 @@ def test_a_failure_reaches_the_caller_and_the_engine_goes_on(tiny):
     assert len(serve(tiny("llama"), work).token_ids) == 12
 
 
-@pytest.mark.parametrize("family", ["lfm2", "gemma2"])
+@pytest.mark.parametrize("family", ["lfm2", "gemma2", "qwen2"])
 def test_a_model_that_would_be_computed_wrongly_is_refused(tiny, family):
     with pytest.raises(SetupError, match="cannot be trained exactly"):
         load(tiny(family))

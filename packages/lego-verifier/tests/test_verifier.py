@@ -108,8 +108,10 @@ def test_an_exit_hook_cannot_rewrite_the_report():
     assert grade({"calc.py": hook + BUGGY}).results["tests/test_calc.py::T::test_sum"] == "failed"
 
 
-def test_hidden_tests_win_over_the_agents():
-    assert grade({"tests/test_calc.py": TESTS.replace("5)", "-1)")}).reward == 0
+@pytest.mark.parametrize("runner", ["pytest", "unittest"])
+@pytest.mark.parametrize("path", ["tests/test_calc.py", "tests/test_calc/__init__.py"])
+def test_hidden_tests_win_over_the_agents(runner, path):
+    assert grade({path: TESTS.replace("5)", "-1)")}, runner).reward == 0
 
 
 @pytest.mark.parametrize(

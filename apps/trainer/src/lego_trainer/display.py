@@ -15,6 +15,7 @@ class Display:
         self._bars = Progress(
             *columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=600
         )
+        console.print(f"Training {config.model.name} in {config.out}" + f", from step {done}" * bool(done))
         self._steps = config.steps
         self._per_step = config.loop.groups_per_step * config.loop.group_size
         self._training = self._bars.add_task(

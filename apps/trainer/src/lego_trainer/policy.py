@@ -5,6 +5,7 @@ The engine supplies attention over its cache and the learner over a prefix tree;
 """
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -38,14 +39,19 @@ class Policy:
     def load(cls, config: ModelConfig) -> Self:
         """The model in float32, with dropout off."""
         device = _device(config)
-        logging.disable_progress_bar()
+        if not sys.stderr.isatty():
+            logging.disable_progress_bar()
         AttentionInterface.register(_ATTENTION, _attention)
         try:
             model: Any = AutoModelForCausalLM.from_pretrained(config.name, dtype=torch.float32)
             policy = cls(model.to(device).eval())
         except (OSError, ValueError) as error:
             raise SetupError(f"model {config.name!r} does not load: {str(error).splitlines()[0]}") from error
-        policy._adopt_attention(config.name)
+        if not policy._adopt_attention():
+            raise SetupError(
+                f"model {config.name!r} ({policy.config.model_type}) cannot be trained exactly: it has something "
+                "beyond plain or sliding-window attention, such as recurrent layers; use Llama, Qwen3 or Granite"
+            )
         return policy
 
     def copy(self, dtype: torch.dtype) -> "Policy":
@@ -64,22 +70,32 @@ class Policy:
         return hidden
 
     @torch.no_grad()
-    def _adopt_attention(self, name: str) -> None:
+    def _adopt_attention(self) -> bool:
+        """Switch to the caller's attention, and say whether a small tree still gets the model's own probabilities."""
         rows = torch.tensor([[5, 6, 7, 8, 9, 10], [5, 6, 11, 12, 13, 14]])
         expected = self.model(input_ids=rows[:, :-1].to(self.head.device)).logits.flatten(0, 1).log_softmax(-1)
-        tree = pack_tree(list(rows), [torch.arange(6) > 0] * 2)
+        tree, windows = pack_tree(list(rows), [torch.arange(6) > 0] * 2), []
+        over_tree = TreeAttention(tree, self.head.device)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+            windows.append(window)
+            return over_tree(query, key, value, scale, window)
+
         self.model.set_attn_implementation(_ATTENTION)
         try:
-            hidden = self.hidden(tree.tokens, tree.positions, TreeAttention(tree, self.head.device))
-            ours = (hidden[tree.sources] @ self.head.T / self.logit_divisor).log_softmax(-1)
-            same = torch.allclose(ours, expected, atol=2e-3, rtol=0)
+            hidden = self.hidden(tree.tokens, tree.positions, attend)
         except (NotImplementedError, TypeError):
-            same = False
-        if not same:
-            raise SetupError(
-                f"model {name!r} ({self.config.model_type}) cannot be trained exactly: it has recurrent layers, "
-                "attention sinks, or capped or biased logits; use a model such as Llama, Qwen3 or Granite"
-            )
+            return False
+        ours = (hidden[tree.sources] @ self.head.T / self.logit_divisor).log_softmax(-1)
+        return torch.allclose(ours, expected, atol=2e-3, rtol=0) and self._holds_when_long(windows)
+
+    def _holds_when_long(self, windows: list[int | None]) -> bool:
+        """What a few tokens cannot show: a window known only to the model's mask, or positions scaled by length."""
+        default = "sliding_attention" if getattr(self.config, "sliding_window", None) else "full_attention"
+        declared = set(getattr(self.config, "layer_types", None) or [default])
+        seen = {"sliding_attention" if window else "full_attention" for window in windows}
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        return declared == seen and rope.get("rope_type") not in ("dynamic", "longrope")
 
 
 def context_limit(name: str) -> int | None:

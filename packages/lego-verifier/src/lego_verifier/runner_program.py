@@ -3,11 +3,12 @@
 The runner is imported before the working directory joins the path, so no file there can stand in for it.
 """
 
-import importlib
+import importlib.machinery
 import json
 import os
 import sys
 import traceback
+import types
 from typing import Any
 
 
@@ -36,12 +37,21 @@ def run_pytest(pytest: Any, files: list[str]) -> dict[str, str]:
     return outcomes.results
 
 
+def load_file(file: str) -> Any:
+    """By its path: an import by name would prefer a package of that name, which the agent could add."""
+    name = os.path.splitext(os.path.normpath(file))[0].replace("/", ".")
+    loader = importlib.machinery.SourceFileLoader(name, os.path.abspath(file))
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__file__, module.__package__ = loader.path, name.rpartition(".")[0]
+    loader.exec_module(module)
+    return module
+
+
 def run_unittest(unittest: Any, files: list[str]) -> dict[str, str]:
     results = {}
     for file in files:
-        name = os.path.splitext(os.path.normpath(file))[0].replace("/", ".")
         try:
-            suites = unittest.defaultTestLoader.loadTestsFromModule(importlib.import_module(name))
+            suites = unittest.defaultTestLoader.loadTestsFromModule(load_file(file))
         except Exception:  # noqa: BLE001 - importing the code under test can raise anything.
             traceback.print_exc()
             results[file] = "failed"

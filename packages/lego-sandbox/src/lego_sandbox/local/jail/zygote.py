@@ -7,6 +7,7 @@ import marshal
 import os
 import signal
 import socket
+import sys
 
 from . import linux, mounts, supervisor, wire
 from .layout import UID, Entry
@@ -47,6 +48,7 @@ def _confine(layout: list[Entry]) -> None:
     else:
         linux.unshare_as(UID, linux.NEWNS)
         mounts.enter_template(layout)
+    sys.meta_path.clear()  # A command could plant a module where the host's Python used to be.
     linux.filter_system_calls()
     linux.call("prctl", linux.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
