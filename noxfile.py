@@ -29,6 +29,8 @@ def test_alone(session: nox.Session, name: str, *options: str) -> None:
     requirements = [name, *nox.project.dependency_groups(project, "test")]
     requirements += [need for need in project["project"]["dependencies"] if not need.startswith("lego-")]
     install(session, requirements, *options)
+    if name == "lego-proxy":  # Its tests read real chat templates from this wheel, and must not have torch.
+        session.install("--no-deps", "trl==1.21.0")
     session.run("pytest", "-q", PROJECTS[name] / "tests", *session.posargs)
 
 

@@ -55,7 +55,11 @@ def test_two_steps_of_the_demo(lego_rl, tmp_path):
     for rollout in rollouts:
         traces = read_journal(out / "journals", rollout["id"]).traces
         assert sum(trace.mask.sum() for trace in traces) == rollout["sampled_tokens"] > 0
-        assert json.loads((out / "rollouts" / f"{rollout['id']}.json").read_text())["verdict"]["output"]
+        details = json.loads((out / "rollouts" / f"{rollout['id']}.json").read_text())
+        assert details["verdict"]["reward"] == rollout["reward"]
+        if rollout["reward"]:
+            assert list(details["changes"]) == ["solution.py"]
+            assert "test_hidden.py::Test::test_1\npassed" in details["verdict"]["output"]
     trained, initial = (AutoModelForCausalLM.from_pretrained(name) for name in (summary["model"], MODEL))
     assert 0 < (trained.model.norm.weight - initial.model.norm.weight).abs().max() < 1e-3
     assert AutoTokenizer.from_pretrained(summary["model"]).chat_template

@@ -50,7 +50,7 @@ class Verifier:
         program = (0o100644, files(__package__).joinpath("runner_program.py").read_bytes())
         if not await shell.write({**self._tests.files, f"{folder}/run.py": program}):
             return None, None
-        argv = ["python3", f"{folder}/run.py", self._tests.runner, f"{folder}/report.json", *test_files]
+        argv = ["python3", "-u", f"{folder}/run.py", self._tests.runner, f"{folder}/report.json", *test_files]
         result = await shell.exec(argv, timeout=self._tests.timeout)
         return result, _parse(await shell.read(f"{folder}/report.json"))
 
