@@ -118,7 +118,7 @@ def trl(config, settings):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--trl", type=json.loads, default={}, help=f"JSON that overrides {TRL_SETTINGS}")
     args = parser.parse_args()

@@ -7,6 +7,8 @@ FAMILIES = {
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2, "logits_scaling": 3.0},
     "qwen2": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    "olmo2": {"eos_token_id": 1},
+    "cohere": {"bos_token_id": 2, "eos_token_id": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 

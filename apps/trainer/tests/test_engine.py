@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import lego_r3
+from lego_gspo import TreeAttention, pack_tree
 from lego_proxy import EngineError, GenerateRequest
 from lego_trainer.compute import ComputeThread
 from lego_trainer.config import EngineConfig, ModelConfig
@@ -77,6 +78,18 @@ def test_conversations_that_come_and_go_get_the_models_own_logprobs_and_routes(t
         assert 3 not in reply.token_ids[:-1]
         assert reply.finish == ("stop" if reply.token_ids[-1] == 3 else "length")
         assert reply.finish == "stop" or len(reply.token_ids) == asked.max_tokens
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe", "gemma3_text", "olmo2", "cohere"])
+def test_bfloat16_stays_close_and_keeps_a_pre_norm_residual_stream_in_float32(tiny, family):
+    exact, streams = load(tiny(family)), []
+    rounded = exact.copy(torch.bfloat16).copy(torch.bfloat16)
+    rounded.model.base_model.layers[-1].register_forward_hook(lambda _, args, output: streams.append(output.dtype))
+    tree = pack_tree([range(2, 22)], [torch.arange(20) > 0])
+    theirs, ours = (policy.hidden(tree.tokens, tree.positions, TreeAttention(tree)) for policy in (exact, rounded))
+    assert ours.dtype == torch.bfloat16
+    assert torch.cosine_similarity(ours.float(), theirs).median() > 0.99
+    assert streams == [torch.bfloat16 if family in ("olmo2", "cohere") else torch.float32]
 
 
 def test_a_groups_prompt_and_earlier_turns_are_computed_once(tiny):

@@ -57,7 +57,10 @@ class Policy:
     def copy(self, dtype: torch.dtype) -> "Policy":
         """Only parameters change type: rotary frequencies and other buffers need their precision."""
         converted = {id(p): nn.Parameter(p.detach().to(dtype, copy=True), p.requires_grad) for p in self.parameters()}
-        return Policy(copy.deepcopy(self.model, converted))
+        model = copy.deepcopy(self.model, converted)
+        if dtype != self.head.dtype == torch.float32:
+            _keep_residual_in_float32(model, dtype)
+        return Policy(model)
 
     def parameters(self) -> list[nn.Parameter]:
         return list(self.model.parameters())
@@ -117,6 +120,19 @@ def compute_dtype(config: ModelConfig) -> torch.dtype:
     on_cuda = _device(config) == "cuda"
     native = torch.cuda.is_bf16_supported(False) if on_cuda else torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def _keep_residual_in_float32(model: nn.Module, dtype: torch.dtype) -> None:
+    """Rounding the residual stream at every layer is over half of the noise between the engine and the learner.
+
+    In a pre-norm model only the norms read that stream, so they alone need to convert back.
+    """
+    layers = [module for module in model.modules() if hasattr(module, "input_layernorm")]
+    norms = [module for module in model.modules() if type(module).__name__.endswith("Norm")]
+    if layers and all(type(norm).__name__.endswith("RMSNorm") for norm in norms):
+        layers[0].register_forward_pre_hook(lambda _, args: (args[0].float(), *args[1:]))
+        for norm in norms:
+            norm.register_forward_hook(lambda _, args, output: output.to(dtype))
 
 
 def _device(config: ModelConfig) -> str:
