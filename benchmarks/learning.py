@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = ["lego-trainer", "matplotlib>=3.9"]
 # ///
-"""Does the demo learn? Three seeds, beside three with rewards shuffled inside each group. About an hour on two cores.
+"""Does the demo learn? Three seeds, beside three with rewards shuffled inside each group. About 45 minutes in all.
 
 Finished runs under --out are reused. The curves go to --plot.
 """
