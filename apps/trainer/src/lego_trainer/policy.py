@@ -58,7 +58,7 @@ class Policy:
         """Only parameters change type: rotary frequencies and other buffers need their precision."""
         converted = {id(p): nn.Parameter(p.detach().to(dtype, copy=True), p.requires_grad) for p in self.parameters()}
         model = copy.deepcopy(self.model, converted)
-        if dtype != self.head.dtype == torch.float32:
+        if self.head.dtype == torch.float32 and dtype != torch.float32:  # A later copy inherits the hooks.
             _keep_residual_in_float32(model, dtype)
         return Policy(model)
 
