@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from .config.model import LossConfig
 from .learner import Episode, Learner, group_samples
-from .store import write_update
+from .updates import write_update
 
 
 def is_first_rank() -> bool:
@@ -29,5 +29,5 @@ def train_groups(
         names = [name for group in groups for name, episode in group.items() if episode.reward is not None]
         advantages = {name: float(np.mean(sample.advantage)) for name, sample in zip(names, samples, strict=True)}
         logprobs = {name: each for name, each in zip(names, update.logprobs, strict=True) if each is not None}
-        write_update(record, advantages, logprobs)
+        write_update(record, logprobs, advantages=advantages)
     return update.metrics

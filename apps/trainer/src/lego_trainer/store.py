@@ -12,7 +12,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
 import tomli_w
 
 from lego_sandbox import Files
@@ -116,11 +115,6 @@ class RunFolder:
             path.unlink()
         for path in self.path.glob("checkpoints/*.partial"):
             shutil.rmtree(path)
-
-
-def write_update(path: Path, advantages: dict[str, float], logprobs: dict[str, Any]) -> None:
-    """By rollout id: the advantage of each that a step trained, and the learner's logprobs where it computed them."""
-    replace_file(path, safetensors.numpy.save(logprobs, {"advantages": json.dumps(advantages)}))
 
 
 def stored_changes(details: dict[str, Any]) -> Files | None:

@@ -1,0 +1,34 @@
+"""`updates/step-N.safetensors`: what a step trained, as the learner saw it. Everything in it is by rollout id."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from .files import replace_file
+
+
+def write_update(path: Path, logprobs: dict[str, NDArray[np.float32]], **tables: Mapping[str, Any]) -> None:
+    replace_file(path, safetensors.numpy.save(logprobs, {name: json.dumps(table) for name, table in tables.items()}))
+
+
+class StoredUpdate:
+    """Only the file's header is read until logprobs are asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = safetensors.safe_open(path, "numpy")
+        self.scored = frozenset(self._file.keys())
+        """The rollouts that the learner made a pass over."""
+
+    def table(self, name: str) -> dict[str, Any]:
+        """`advantages` has every rollout of the step that had a reward, `rows` their fingerprints, `turns` RLEF's."""
+        table: dict[str, Any] = json.loads(self._file.metadata().get(name, "{}"))
+        return table
+
+    def logprobs(self, rollout_id: str) -> NDArray[np.float32] | None:
+        """Of the sampled tokens in the order of the traces, under weights that had not yet trained on them."""
+        return self._file.get_tensor(rollout_id) if rollout_id in self.scored else None
