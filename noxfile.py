@@ -8,7 +8,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "uv"
-nox.options.sessions = ["lint", "package", "integration", "harnesses"]
+nox.options.sessions = ["lint", "package", "examples", "integration", "harnesses"]
 
 PROJECTS = {
     nox.project.load_toml(path)["project"]["name"]: path.parent
@@ -60,6 +60,20 @@ def package(session: nox.Session, name: str) -> None:
 def lowest(session: nox.Session, name: str) -> None:
     """The same, with each of its dependencies at the lower bound."""
     test_alone(session, name, "--resolution", "lowest-direct")
+
+
+@nox.session
+def examples(session: nox.Session) -> None:
+    """The libraries inside transformers and TRL, without the trainer."""
+    install(session, ["lego-gspo", "lego-proxy", "lego-r3", "lego-sandbox", "lego-verifier", "trl==1.21.0"])
+    session.run("pytest", "-q", "examples", *session.posargs, env=TEST_ENV)
+
+
+@nox.session(venv_backend="none", name="install")
+def install_from_empty(session: nox.Session) -> None:
+    """docs/install.md from empty environments. Not in CI: pip takes minutes and 6 GB for each that has torch."""
+    env = TEST_ENV | {"LEGO_TEST_INSTALL": "empty"}
+    session.run("pytest", "-q", "integration_tests/test_install.py", *session.posargs, env=env)
 
 
 @nox.session(venv_backend="none")
