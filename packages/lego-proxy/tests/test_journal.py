@@ -9,6 +9,7 @@ from proxy_kit import assert_exact, rig, user
 
 from lego_proxy import JOURNAL_VERSION, JournalError, Proxy, read_journal
 from lego_proxy.journal import Journal
+from lego_proxy.record import read_transcript
 
 pytestmark = pytest.mark.anyio
 
@@ -115,6 +116,18 @@ async def test_the_journal_grows_with_new_tokens_only(smollm, tmp_path):
     assert growth.max() < 1.05 * growth.min()
 
 
+async def test_a_transcript_has_each_message_once_and_the_calls_in_the_order_of_the_traces(smollm, tmp_path):
+    async with rig(smollm, lambda request: "Answer.", store=tmp_path) as test:
+        messages = await talk(test, [], 1)
+        await test.chat([user("Aside.")])
+        await talk(test, messages, 1)
+        record = await test.finish()
+    transcript = read_transcript(tmp_path, "test")
+    added = [(context.after, [m.text for m in context.messages]) for context in transcript.contexts.values()]
+    assert added == [(None, ["Question 0"]), (None, ["Aside."]), (0, ["Question 2"])]
+    assert transcript.trained == tuple(number for trace in record.traces for number in trace.calls) == (0, 2, 1)
+
+
 async def test_a_version_1_journal_still_reads(smollm):
     folder = Path(__file__).with_name("data")
     record = read_journal(folder, "version-1")
@@ -122,3 +135,5 @@ async def test_a_version_1_journal_still_reads(smollm):
     assert smollm.decode(trace.token_ids[trace.mask]) == "Second.<|im_end|>Third.<|im_end|>"
     assert (record.turns, record.undelivered, record.limit, trace.routes.shape[1:]) == (2, (0,), "turns", (2, 2))
     assert Journal(folder, "version-1").read_opened().settings.max_turns == 2
+    transcript = read_transcript(folder, "version-1")
+    assert (transcript.contexts, transcript.trained, transcript.undelivered) == ({}, trace.calls, {0})

@@ -47,6 +47,14 @@ class RouteBlock(msgspec.Struct, frozen=True):
     dtype: str
 
 
+class Context(msgspec.Struct, frozen=True, gc=False):
+    """What a request added to the conversation. It is for readers: training uses only the tokens."""
+
+    after: int | None
+    """The call whose reply these messages follow, or None if they are the whole request."""
+    messages: list[Message]
+
+
 class Sampled(msgspec.Struct, frozen=True, tag="sampled"):
     """A call; see `tree.Call`. Arrays are little-endian, four bytes an item."""
 
@@ -66,6 +74,8 @@ class Sampled(msgspec.Struct, frozen=True, tag="sampled"):
     engine_seconds: float
     replaces: int | None
     """The call whose request this one repeats, and whose reply is therefore taken to be lost."""
+    context: Context | None = None
+    """None in the journals of lego-proxy 0.1.0, which in turn ignores it."""
 
 
 class Delivery(msgspec.Struct, frozen=True, tag="delivery"):

@@ -45,7 +45,10 @@ class Ledger:
     @classmethod
     def load(cls, store: Path, rollout_id: str) -> "Ledger":
         journal = Journal(store, rollout_id)
-        opened, entries = journal.read()
+        return cls.replay(rollout_id, journal, *journal.read())
+
+    @classmethod
+    def replay(cls, rollout_id: str, journal: Journal, opened: Opened, entries: list[Entry]) -> "Ledger":
         ledger = cls(rollout_id, opened, journal)
         for entry in entries:
             ledger._apply(entry)

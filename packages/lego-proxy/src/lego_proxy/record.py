@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lego_proxy.engine import Routes, Tokens
+from lego_proxy.journal import Context, Journal, Sampled
 from lego_proxy.ledger import Ledger
 from lego_proxy.settings import Label, Limit
 from lego_proxy.tree import Call
@@ -69,6 +70,30 @@ class Record:
     def attachments(self) -> int:
         """Images and files that the model saw as a placeholder."""
         return sum(call.attachments for call in self.calls if call.number not in self.undelivered)
+
+
+@dataclass(frozen=True, eq=False)
+class Transcript:
+    """A rollout for people to read. It costs no more than its journal's size: no row is built and no route is read."""
+
+    calls: tuple[Call, ...]
+    contexts: dict[int, Context]
+    """By call, the messages that its request added. Empty for a journal of lego-proxy 0.1.0."""
+    trained: tuple[int, ...]
+    """The numbers of the calls that the record's traces train, in their order."""
+    undelivered: frozenset[int]
+
+
+def read_transcript(store: Path, rollout_id: str) -> Transcript:
+    journal = Journal(Path(store), rollout_id)
+    opened, entries = journal.read()
+    ledger = Ledger.replay(rollout_id, journal, opened, entries)
+    return Transcript(
+        calls=tuple(ledger.tree.calls.values()),
+        contexts={entry.number: entry.context for entry in entries if isinstance(entry, Sampled) and entry.context},
+        trained=tuple(call.number for row in _rows(ledger) for call in row),
+        undelivered=frozenset(ledger.lost),
+    )
 
 
 def read_journal(store: Path, rollout_id: str) -> Record:

@@ -18,7 +18,7 @@ from lego_proxy.engine import Engine, GenerateRequest, Generation, Tokens, check
 from lego_proxy.errors import ContextOverflowError, EngineError, PromptTooLongError, RequestError
 from lego_proxy.formats.base import PROMPT_TAIL, ChatFormat
 from lego_proxy.history import Match, build_prompt
-from lego_proxy.journal import Delivery, Failed, Finished, Refused, RouteBlock, Sampled
+from lego_proxy.journal import Context, Delivery, Failed, Finished, Refused, RouteBlock, Sampled
 from lego_proxy.ledger import Ledger
 from lego_proxy.messages import Conversation, Message, Reply
 from lego_proxy.metrics import Metrics
@@ -238,6 +238,7 @@ class Rollout:
             attachments=sum(index >= match.start for index in conversation.attachments),
             engine_seconds=self.engine_seconds,
             replaces=replaces,
+            context=Context(match.anchor.number if match.anchor else None, conversation.messages[match.start :]),
         )
         ledger.write(entry)
         self._metrics.undelivered.inc(replaces is not None)
