@@ -34,6 +34,7 @@ def settle(folder: Path) -> None:
 def replace_file(path: Path, content: str | bytes) -> None:
     stage = path.with_name(f"{path.name}.partial")
     try:
+        stage.unlink(missing_ok=True)  # A link left there must not be written through.
         stage.write_bytes(content.encode() if isinstance(content, str) else content)
         stage.replace(path)
     finally:
@@ -64,6 +65,15 @@ def cut_torn_line(path: Path) -> None:
 def whole_lines(path: Path) -> list[str]:
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [line for line in lines if line.endswith("\n")]
+
+
+def file_inside(folder: Path, name: str) -> Path | None:
+    """The regular file of that name, unless `..` or a link leads out of `folder`, which must be resolved."""
+    try:
+        path = (folder / name).resolve(strict=True)
+    except (OSError, ValueError, RuntimeError):  # Also a NUL in the name, or links in a circle.
+        return None
+    return path if path.is_relative_to(folder) and path.is_file() else None
 
 
 def _sync(path: Path) -> None:

@@ -6,21 +6,23 @@ import json
 import shutil
 import time
 import tomllib
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 import tomli_w
-
-from lego_sandbox import Files
 
 from .buffer import Progress
 from .config import RunConfig
 from .errors import SetupError
-from .files import append_line, cut_torn_line, replace_file, settle, staged, whole_lines
-from .rollout import Rollout
+from .files import append_line, cut_torn_line, file_inside, replace_file, settle, staged, whole_lines
+
+if TYPE_CHECKING:  # `lego-rl status` loads this module, and must come back at once.
+    from lego_sandbox import Files
+
+    from .rollout import Rollout
 
 FORMAT_VERSION = 1
 _OURS = (
@@ -35,6 +37,7 @@ _OURS = (
     "model",
 )
 _KEPT_OUTPUT = 64 * 1024
+_KEPT_ORIGINAL = 1 << 20
 
 
 class RunFolder:
@@ -46,7 +49,7 @@ class RunFolder:
         """Work that is repeated after a resume does not overwrite its first record."""
         return name if self._launch == 1 else f"{name}.{self._launch}"
 
-    def add_rollout(self, rollout: Rollout) -> None:
+    def add_rollout(self, rollout: "Rollout") -> None:
         summary = {
             "id": rollout.job.id,
             "task": rollout.job.task.id,
@@ -75,6 +78,7 @@ class RunFolder:
                 path: file and {"mode": f"{file[0]:o}", "content": file[1].decode(errors="surrogateescape")}
                 for path, file in attempt.changes.items()
             }
+            details["originals"] = read_originals(rollout.job.task.path, attempt.changes or ())
         replace_file(self.path / "rollouts" / f"{rollout.job.id}.json", json.dumps(details, indent=1))
         append_line(self.path / "rollouts.jsonl", summary)
 
@@ -117,12 +121,24 @@ class RunFolder:
             shutil.rmtree(path)
 
 
-def stored_changes(details: dict[str, Any]) -> Files | None:
+def stored_changes(details: dict[str, Any]) -> "Files | None":
     """The changes in a rollout's file, as they were taken from its sandbox."""
     return details["changes"] and {
         path: file and (int(file["mode"], 8), file["content"].encode(errors="surrogateescape"))
         for path, file in details["changes"].items()
     }
+
+
+def read_originals(task: Path, changed: Iterable[str]) -> dict[str, str | None]:
+    """The changed files as the task has them, for a diff; None for a new one. Those in an image are not known."""
+    repository, originals = (task / "environment" / "repo").resolve(), dict[str, str | None]()
+    for name in changed if repository.is_dir() else ():
+        with suppress(OSError):  # A diff is not worth a rollout.
+            if (file := file_inside(repository, name)) and file.stat().st_size <= _KEPT_ORIGINAL:
+                originals[name] = file.read_bytes().decode(errors="surrogateescape")
+            elif not file and not name.startswith("/"):
+                originals[name] = None
+    return originals
 
 
 def read_run(path: Path) -> dict[str, Any]:
@@ -177,11 +193,29 @@ def require_idle(path: Path) -> None:
             pass
 
 
+def is_running(path: Path) -> bool:
+    """Whether a trainer holds the folder. It writes nothing."""
+    if not (file := file_inside(path.resolve(), ".lock")):
+        return False
+    with open(file) as lock:
+        return not _try_lock(lock, fcntl.LOCK_SH)
+
+
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
     with open(path / ".lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"another trainer is working in {path}; stop it, or pass another --out") from None
+        for _ in range(10):  # `is_running` holds the lock for an instant.
+            if _try_lock(lock, fcntl.LOCK_EX):
+                break
+            time.sleep(0.02)
+        else:
+            raise SetupError(f"another trainer is working in {path}; stop it, or pass another --out")
         yield
+
+
+def _try_lock(file: IO[str], mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

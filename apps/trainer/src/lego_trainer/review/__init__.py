@@ -1,0 +1,1 @@
+"""Reads a run folder, live or finished, without torch. Whatever the folder holds is untrusted."""
