@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from lego_sandbox import HARNESSES, Connection, LocalBackend, Spec
-from lego_sandbox.harnesses.repair_program import apply
+from lego_sandbox.harnesses.repair_program import apply, has_code
 
 BUGGY = "import os\n\n\ndef add(a, b):\n    return a - b\n\n\nLIMIT = 3\n"
 FIXED = BUGGY.replace("a - b", "a + b")
@@ -23,7 +23,7 @@ def block(operator):
     return f"Here:\n```python\ndef add(a, b):\n    return a {operator} b\n```\nDone."
 
 
-def run(replies, tests="unittest"):
+def run(replies, tests="unittest", files=None):
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -36,8 +36,8 @@ def run(replies, tests="unittest"):
 
     async def main(address):
         launch = HARNESSES["repair"]("Fix calc.py. ü", Connection(f"http://127.0.0.1:{address[1]}/r/1", "key", 3))
-        files = {"calc.py": BUGGY, "other.py": "UNRELATED = 1", "test_calc.py": PUBLIC_TESTS[tests]}
-        spec = Spec(files={path: (0o100644, text.encode()) for path, text in files.items()}, endpoint=address)
+        project = files or {"calc.py": BUGGY, "other.py": "UNRELATED = 1", "test_calc.py": PUBLIC_TESTS[tests]}
+        spec = Spec(files={path: (0o100644, text.encode()) for path, text in project.items()}, endpoint=address)
         async with LocalBackend() as backend, backend.start(spec) as sandbox:
             await sandbox.write(launch.files)
             result = await sandbox.exec(launch.argv, timeout=60, env=launch.env, stdin=launch.stdin)
@@ -70,6 +70,31 @@ def test_it_stops_after_its_turns():
     assert changes == {}
 
 
+def test_an_empty_file_gets_whole_programs_and_a_project_can_word_its_feedback():
+    judge = "import calc\nif calc.X != 2:\n    print('X is', calc.X, 'y' * 9000)\n    exit(1)"
+    replies = ["```python\nX = 1\ndef f(): pass\n```", "Sure\n```python\nX = 1 + 1\n```"]
+    requests, _, changes = run(replies, files={"calc.py": "", "public_tests.py": judge})
+    first, _, feedback = (message["content"] for message in requests[-1])
+    assert first == "Fix calc.py. ü\nReply with all of the code, in one ```python block."
+    assert feedback.startswith("X is 1 yyy") and len(feedback) < 4100
+    assert changes["calc.py"] == (0o100644, b"X = 1 + 1\n")
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (block("+"), True),
+        ("print(1)", True),
+        ("Yes", False),
+        ("Answer: 3", False),
+        ("```\n```", False),
+        ("def f(", False),
+    ],
+)
+def test_what_counts_as_code(reply, expected):
+    assert has_code(reply) == expected
+
+
 def test_a_refusal_ends_it():
     _, result, _ = run([])
     assert result.exit_code == 1
@@ -88,6 +113,12 @@ def test_a_refusal_ends_it():
             "```python\nimport math\ndef add(a, b):\n    return plus(a, b)\ndef plus(a, b): return a + b\n```",
             BUGGY.replace("def add", "import math\n\ndef plus(a, b): return a + b\n\ndef add").replace(
                 "a - b", "plus(a, b)"
+            ),
+        ),
+        (
+            "ONE = 1\nLIMIT = 9\ndef add(a, b):\n    c = a * ONE\n    return c + b + LIMIT\nc = add(1, 2)",
+            BUGGY.replace("def add", "ONE = 1\n\ndef add").replace(
+                "return a - b", "c = a * ONE\n    return c + b + LIMIT"
             ),
         ),
         ("```python\ndef add(a, b):\n    return a +", None),

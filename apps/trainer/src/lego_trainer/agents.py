@@ -39,7 +39,7 @@ class Agents:
 async def open_agents(config: RunConfig, tasks: Sequence[Task]) -> AsyncIterator[Agents]:
     """Only the first task's image is probed here; the others are built and probed when their turn comes."""
     harnesses = {name: find_harness(config, name) for name in config.rollout.harness}
-    async with Sandboxes(config.sandbox, list(harnesses.values()), _is_exposed(config)) as sandboxes:
+    async with Sandboxes(config.sandbox, list(harnesses.values()), is_exposed(config)) as sandboxes:
         await sandboxes.check(tasks)
         agents = Agents(harnesses, sandboxes)
         for name in harnesses if tasks else ():
@@ -61,6 +61,6 @@ def find_harness(config: RunConfig, name: str) -> Harness:
     return HARNESSES[name]
 
 
-def _is_exposed(config: RunConfig) -> bool:
+def is_exposed(config: RunConfig) -> bool:
     remote = [url for url in config.vllm.urls if urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1")]
     return bool(remote) or config.ray.address not in (None, "local")

@@ -10,8 +10,13 @@ import sys
 from collections.abc import Sequence
 
 from .commands import printable
+from .errors import problems, user_errors
 
-_COMMANDS = ("demo", "train", "grade", "screen", "regrade", "prepare", "publish")
+_COMMANDS = (
+    *("demo", "check", "train", "eval"),
+    *("status", "dashboard", "audit", "export", "regrade"),
+    *("grade", "screen", "prepare", "publish"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,11 +29,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("lego-rl: stopped; the same command goes on from what was saved", file=sys.stderr)
         return 130
-    except _user_errors() as error:
-        print("lego-rl: error:", printable(" ".join(str(error).split())), file=sys.stderr)
+    except user_errors() as error:
+        for problem in problems(error):
+            print("lego-rl: error:", printable(problem), file=sys.stderr)
         return 1
     print(json.dumps(result) if args.json else text)
-    return 0
+    return int(bool(result.get("problems")))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,15 +53,3 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     return parser
-
-
-def _user_errors() -> tuple[type[Exception], ...]:
-    """Errors whose message names the cause and the fix. One from a package that is not loaded cannot have occurred."""
-    names = {
-        "builtins": ["OSError"],
-        "lego_data": ["TaskError"],
-        "lego_proxy": ["FormatError"],
-        "lego_sandbox": ["SandboxError"],
-        "lego_trainer.errors": ["SetupError", "RunError"],
-    }
-    return tuple(getattr(sys.modules[module], name) for module in names.keys() & sys.modules for name in names[module])

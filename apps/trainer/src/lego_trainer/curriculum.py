@@ -22,11 +22,15 @@ class Curriculum:
         self._excluded: set[str] = set()
         self.read_exclusions()
 
-    def to_check(self) -> list[Task]:
-        """What is read before the run: every task, or one per back end if our own index vouches for them."""
+    @property
+    def ids(self) -> list[str]:
+        return self._tasks.ids
+
+    def to_check(self, thorough: bool = False) -> list[str]:
+        """The folders to read before the run: every task's, or one per back end if our own index vouches for them."""
         entries = [entry for entry in self._tasks.entries if entry.id.lower() not in self._excluded]
-        chosen = {entry.id if entry.python_only is None else entry.python_only: entry for entry in entries}
-        return [read_task(entry.path) for entry in chosen.values()]
+        chosen = {entry.id if thorough or entry.python_only is None else entry.python_only: entry for entry in entries}
+        return [entry.path for entry in chosen.values()]
 
     def read_exclusions(self) -> None:
         path = self._config.tasks.exclude or self._config.out / "excluded.txt"

@@ -1,5 +1,7 @@
 """Progress on standard error: a line per step, and live bars on a terminal."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 from rich.console import Console
@@ -8,18 +10,33 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from .config import RunConfig
 
 
+@contextmanager
+def status_line(doing: str) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, for work of unknown length. Gives a function that says which part is under way."""
+    with Console(stderr=True).status(doing) as status:
+        yield lambda part: status.update(f"{doing}: {part}")
+
+
 class Display:
-    def __init__(self, config: RunConfig, done: int) -> None:
+    def __init__(
+        self, config: RunConfig, done: int, doing: str = "", also: Callable[[dict[str, Any]], None] = lambda _: None
+    ) -> None:
+        """`also` gets each step's metrics too."""
         console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         self._bars = Progress(
             *columns, console=console, transient=True, refresh_per_second=2, speed_estimate_period=600
         )
-        console.print(f"Training {config.model.name} in {config.out}" + f", from step {done}" * bool(done))
-        self._steps = config.steps
+        console.print(
+            f"{doing or 'Training ' + config.model.name} in {config.out}" + f", from step {done}" * bool(done)
+        )
+        self._steps, self._also = config.steps, also
         self._per_step = config.loop.groups_per_step * config.loop.group_size
         self._training = self._bars.add_task(
-            "training rollouts", total=config.steps * self._per_step, completed=done * self._per_step
+            "training rollouts",
+            total=config.steps * self._per_step,
+            completed=done * self._per_step,
+            visible=config.steps > 0,
         )
         self._validation = self._bars.add_task("validation rollouts", visible=False)
 
@@ -37,12 +54,15 @@ class Display:
         self._bars.advance(self._validation if validation else self._training)
 
     def step_done(self, metrics: dict[str, Any]) -> None:
+        self._also(metrics)
         self._bars.update(self._validation, visible=False)
         parts = [f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}"]
         if metrics["step"]:
             reward = "n/a" if metrics["reward"] is None else f"{metrics['reward']:.2f}"
             pearson = "n/a" if metrics["pearson"] is None else f"{metrics['pearson']:.4f}"
             parts += [f"reward {reward}", f"pearson {pearson}", f"{metrics['seconds']:.1f} s"]
+            if metrics.get("value_loss") is not None:
+                parts.insert(-1, f"value loss {metrics['value_loss']:.3f}")
             if metrics["scored"] < metrics["rollouts"]:
                 parts.append(f"{metrics['rollouts'] - metrics['scored']} rollouts not scored")
             if metrics["flagged"]:

@@ -6,11 +6,10 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from transformers import AutoTokenizer
-
-from lego_proxy import load_format
 
 from .buffer import Progress
 from .config import RunConfig
@@ -26,6 +25,7 @@ from .serving.embedded import EmbeddedReplica, EmbeddedSync
 from .serving.fleet import Fleet, NoSync, Replica, Sync
 from .serving.vllm_process import ServerPlan
 from .serving.vllm_sync import PROBES, VllmReplica, VllmSync, weight_digests
+from .station import model_format
 from .store import RunFolder, open_run
 from .termination import Termination
 
@@ -79,10 +79,10 @@ class Workers:
             return lost
 
     async def update(self, groups: Sequence[Sequence[Rollout]], version: int) -> dict[str, float | None]:
-        episodes = [{rollout.job.id: Episode(rollout.traces, rollout.reward) for rollout in group} for group in groups]
-        seed, record = f"{self.config.seed}/{version}", self.folder.update_path(version + 1)
+        episodes = [{r.job.id: Episode(r.traces, r.reward, r.replies) for r in group} for group in groups]
+        record = self.folder.update_path(version + 1)
         async with self.fleet.lock:
-            metrics = await self._ranks.run(train_groups, episodes, self.config.loss, seed, record)
+            metrics = await self._ranks.run(train_groups, episodes, self.config, version, record)
             began = asyncio.get_running_loop().time()
             metrics |= await self.fleet.publish(version + 1)
         return metrics | {"sync_seconds": asyncio.get_running_loop().time() - began}
@@ -117,10 +117,12 @@ class Workers:
 
 
 @asynccontextmanager
-async def place_workers(config: RunConfig, place: Place, learning: bool) -> AsyncIterator[Workers]:
-    """The run folder is opened only once the model has loaded. Without `learning` the model is served as it is."""
+async def place_workers(
+    config: RunConfig, place: Place, learning: bool, checkpoint: Path | None
+) -> AsyncIterator[Workers]:
+    """The run folder is opened only once the model has loaded."""
     async with AsyncExitStack() as stack:
-        chat_format, way = load_format(config.model.name, config.model.renderer), _sync_way(config, place)
+        chat_format, way = model_format(config.model.name, config.model.renderer), _sync_way(config, place)
         await place.prepare(learning)
         learner = await place.start_learner() if learning else None
         sync: Sync = EmbeddedSync(learner) if learner else NoSync()
@@ -131,8 +133,8 @@ async def place_workers(config: RunConfig, place: Place, learning: bool) -> Asyn
         if way == "disk":
             stack.callback(shutil.rmtree, config.out / "sync", ignore_errors=True)
         progress, saved = folder.latest_checkpoint()
-        if learner and saved:
-            await learner.run(Learner.restore, saved)
+        if learner and (saved or checkpoint):
+            await learner.run(Learner.restore, saved or checkpoint)
         dispatcher = Dispatcher(
             partial(place.start_rollouts, folder), place.rollout_workers, config.rollout.concurrency
         )

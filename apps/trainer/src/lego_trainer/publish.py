@@ -1,17 +1,17 @@
 """`lego-rl publish`. What is in the registry already is passed over, so the same command goes on after a failure."""
 
 import asyncio
+from itertools import chain
 
 from rich.console import Console
 from rich.progress import Progress
 
-from lego_data import Task, read_task
+from lego_data import Task, TaskSet
 from lego_sandbox import DockerBackend, SandboxError, publish
 
 from .config import RunConfig
 from .errors import RunError, SetupError
 from .sandboxes import Sandboxes
-from .train import load_tasks
 
 _PARALLEL = 2
 
@@ -22,8 +22,7 @@ async def publish_images(config: RunConfig) -> list[str]:
         raise SetupError("set sandbox.nydus_registry to the registry to push to, as HOST[:PORT][/PATH]")
     sandboxes = Sandboxes(config.sandbox.model_copy(update={"backend": "nydus"}))
     by_image: dict[object, Task] = {}
-    training, held_out = load_tasks(config)
-    for task in (*(read_task(entry.path) for entry in training.entries), *held_out):
+    for task in chain.from_iterable(TaskSet(split) for split in (config.tasks.train, config.tasks.validation) if split):
         for each in (task.for_tests(), task):  # The tests may have an image of their own.
             spec = sandboxes.spec(each)
             by_image.setdefault((spec.image, spec.setup, spec.workdir), each)

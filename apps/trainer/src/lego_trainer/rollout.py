@@ -1,8 +1,8 @@
 """One rollout: the harness works through the proxy, and the verifier scores it. It always returns a `Rollout`."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -14,6 +14,7 @@ from lego_verifier import Verdict
 
 from .agents import Agents
 from .config import RolloutConfig
+from .replies import Reply, read_replies
 from .termination import Termination, agent_termination
 from .trial import Attempt
 
@@ -43,6 +44,7 @@ class Rollout:
     """The oldest and the newest weights that sampled a token."""
     engine_seconds: float = 0
     grading_seconds: float = 0
+    replies: Mapping[int, Reply] = field(default_factory=dict)
 
     @property
     def reward(self) -> float | None:
@@ -120,4 +122,5 @@ def _ungraded(job: Job, attempt: Attempt, record: Record) -> Rollout:
         sampled_tokens=len(versions),
         versions=(int(versions.min()), int(versions.max())) if len(versions) else None,
         engine_seconds=record.engine_seconds,
+        replies=read_replies(record),
     )

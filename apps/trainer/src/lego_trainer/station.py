@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cache
 from pathlib import Path
 
-from lego_proxy import Proxy, load_format
+from lego_proxy import ChatFormat, Proxy, load_format
 
 from .agents import Agents
 from .config import RunConfig
@@ -12,10 +13,16 @@ from .rollout import Job, Rollout, RolloutWorker
 from .serving.routing import RoutedEngine, Routing
 
 
+@cache
+def model_format(name: str, renderer: str) -> ChatFormat:
+    """Once in a process, as a large tokenizer takes seconds to load."""
+    return load_format(name, renderer)
+
+
 class Station:
     def __init__(self, config: RunConfig, agents: Agents, journals: Path) -> None:
         self.engine = RoutedEngine(config.vllm.max_requests if config.vllm.used else 1 << 20)
-        chat_format = load_format(config.model.name, config.model.renderer)
+        chat_format = model_format(config.model.name, config.model.renderer)
         proxy = Proxy(self.engine, chat_format, store=journals, history=config.rollout.history)
         self._worker = RolloutWorker(config.rollout, proxy, agents, config.validation.time_factor)
 

@@ -2,33 +2,33 @@
 
 import errno
 import os
-from collections.abc import Sequence
 from typing import Any
-
-from lego_data import Task, TaskSet, find_tasks
 
 from .collector import Collector
 from .config import RunConfig
-from .curriculum import Curriculum
 from .display import Display
-from .errors import RunError, SetupError
+from .errors import RunError
 from .health import Health
 from .loop import Loop
-from .store import RunFolder, check_folder, require_idle
+from .preflight import quick_check
+from .sinks import open_sinks
+from .store import RunFolder
 from .workers import open_workers
 
 
 async def train(config: RunConfig) -> dict[str, Any]:
     """Train or resume, and return the summary."""
-    check_folder(config)
-    require_idle(config.out)
-    training, held_out = load_tasks(config)
-    tasks = Curriculum(config, training)
+    checked = await quick_check(config)
+    tasks, held_out = checked.curriculum, checked.held_out
+    assert tasks
     try:
-        async with open_workers(config, [*tasks.to_check(), *held_out]) as workers:
+        async with open_workers(config, [*checked.training, *held_out]) as workers:
             config, folder, health = workers.config, workers.folder, Health(config, workers.describe)
             start, _ = folder.latest_checkpoint()
-            with Display(config, start.step) as display:
+            with (
+                open_sinks(config, start.step + bool(folder.metrics())) as send,
+                Display(config, start.step, also=send) as display,
+            ):
                 collector = Collector(config, held_out, workers.roll_out, health, folder, display)
                 await workers.supervise(Loop(config, tasks, collector, workers, health, folder, display).run(start))
             await workers.export()
@@ -37,14 +37,6 @@ async def train(config: RunConfig) -> dict[str, Any]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT) or os.strerror(errno.ENOSPC) in str(error):
             raise RunError(f"the disk is full ({error}); free some, and the same command goes on") from error
         raise
-
-
-def load_tasks(config: RunConfig) -> tuple[TaskSet, Sequence[Task]]:
-    tasks = TaskSet(config.tasks.train)
-    held_out = find_tasks(config.tasks.validation) if config.tasks.validation else []
-    if both := set(tasks.ids) & {task.id for task in held_out}:
-        raise SetupError(f"task {min(both)!r} is in both tasks.train and tasks.validation; remove or rename one")
-    return tasks, held_out
 
 
 def _summary(folder: RunFolder) -> dict[str, Any]:

@@ -1,15 +1,28 @@
 """`updates/step-N.safetensors`: what a step trained, as the learner saw it. Everything in it is by rollout id."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from .files import replace_file
+
+if TYPE_CHECKING:
+    from lego_proxy import Trace
+
+
+def fingerprint(trace: "Trace") -> dict[str, Any]:
+    """Enough to tell whether a row is the one that was trained and, by the two sums, which single token is not."""
+    tokens, digest = trace.token_ids.astype("<i8"), hashlib.sha256()
+    for array in (tokens, trace.mask.astype("u1"), trace.logprobs.astype("<f4"), trace.versions.astype("<i4")):
+        digest.update(array.data)
+    sums = [int(tokens.sum()), int(tokens @ np.arange(len(tokens)))]
+    return {"tokens": len(tokens), "sums": sums, "sha256": digest.hexdigest()}
 
 
 def write_update(path: Path, logprobs: dict[str, NDArray[np.float32]], **tables: Mapping[str, Any]) -> None:
@@ -20,8 +33,8 @@ class StoredUpdate:
     """Only the file's header is read until logprobs are asked for."""
 
     def __init__(self, path: Path) -> None:
-        self._file = safetensors.safe_open(path, "numpy")
-        self.scored = frozenset(self._file.keys())
+        self._file: Any = safetensors.safe_open(path, "numpy")
+        self.scored: frozenset[str] = frozenset(self._file.keys())
         """The rollouts that the learner made a pass over."""
 
     def table(self, name: str) -> dict[str, Any]:

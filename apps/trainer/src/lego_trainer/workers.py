@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lego_data import Task
@@ -15,8 +16,13 @@ if TYPE_CHECKING:
 
 
 @asynccontextmanager
-async def open_workers(config: RunConfig, tasks: Sequence[Task], learning: bool = True) -> AsyncIterator["Workers"]:
-    """`tasks` are those to check the sandboxes with. The workers' `config` has no more context than the model."""
+async def open_workers(
+    config: RunConfig, tasks: Sequence[Task], learning: bool = True, checkpoint: Path | None = None
+) -> AsyncIterator["Workers"]:
+    """`tasks` are those to check the sandboxes with. The workers' `config` has no more context than the model.
+
+    Without `learning` the model is served as it is. `checkpoint` is another run's, for a folder that has none.
+    """
     tune_cpu_libraries()
     async with AsyncExitStack() as stack:
         place: Place
@@ -28,20 +34,20 @@ async def open_workers(config: RunConfig, tasks: Sequence[Task], learning: bool 
             stack.enter_context(connect(config))
             from .cluster.place import RayPlace
 
-            place = RayPlace(config := _within_context(config), tasks, stack)
+            place = RayPlace(config := within_context(config), tasks, stack)
         else:
             allow_open_files(config.rollout.concurrency)
             keep_freed_memory()
             agents = await stack.enter_async_context(open_agents(config, tasks))
             from .local import LocalPlace
 
-            place = LocalPlace(config := _within_context(config), agents, stack)
+            place = LocalPlace(config := within_context(config), agents, stack)
         from .placement import place_workers
 
-        yield await stack.enter_async_context(place_workers(config, place, learning))
+        yield await stack.enter_async_context(place_workers(config, place, learning, checkpoint))
 
 
-def _within_context(config: RunConfig) -> RunConfig:
+def within_context(config: RunConfig) -> RunConfig:
     from .policy import context_limit
 
     limit = min(config.rollout.max_context_tokens, context_limit(config.model.name) or 1 << 30)

@@ -14,6 +14,7 @@ from .importer import import_records
 from .index import Entry, TaskSet, describe_funnel, write_index
 from .mining import mine, open_repository
 from .options import add_rule_options, read_rules
+from .problems import ProblemFamily
 from .progress import ProgressBar, printable
 from .record import Family
 from .rows import Row, read_rows
@@ -48,13 +49,14 @@ def _import(args: argparse.Namespace) -> _Report:
         index, keep, out = args.index and stack.enter_context(write_index(args.index)), None, args.out.resolve()
         if index:
             keep = stack.enter_context(closing(StaticFilter(read_rules(args), map(Candidate.of, _held_out(args)))))
-        for result in import_records(_rows(files, bar), out, args.family, args.image_prefix, keep):
+        for result in import_records(_rows(files, bar), out, args.family, args.image_prefix, keep, args.public_tests):
             counts[result.status] += 1
             if result.drop and result.status == "failed":
                 bar.say(result.drop.detail)
                 errors += [result.drop.detail] * (len(errors) < _LISTED_ERRORS)
             if index:
-                index.drop(result.drop) if result.drop else index.keep(Entry(result.id, f"{out}/{result.id}", False))
+                entry = Entry(result.id, f"{out}/{result.id}", result.python_only)
+                index.drop(result.drop) if result.drop else index.keep(entry)
         if not counts:
             raise TaskError(f"{args.records} holds no record")
     summary = {"records": counts.total(), **{key: counts[key] for key in ("written", "unchanged", "failed")}}
@@ -126,12 +128,22 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)
         return added
 
-    records = command("import", _import, "Write a task folder for each SWE-style record.", "DIR", "gets the folders")
+    records = command(
+        "import",
+        _import,
+        "Write a task folder for each SWE-style record or programming problem.",
+        "DIR",
+        "gets the folders",
+    )
     records.add_argument(
         "records", metavar="RECORDS", help="JSONL, JSON, Parquet, a folder, or hf://datasets/OWNER/NAME"
     )
     records.add_argument("--split", help="of a folder or a data set that has several")
-    records.add_argument("--family", choices=get_args(Family), help="by default each record's fields tell")
+    families = get_args(Family) + get_args(ProblemFamily)
+    records.add_argument("--family", choices=families, help="by default each record's fields tell")
+    records.add_argument(
+        "--public-tests", type=_whole, default=1, metavar="N", help="of each HumanEval or MBPP problem (1)"
+    )
     records.add_argument("--image-prefix", type=_prefix, default="", metavar="REGISTRY/", help="goes before each image")
     records.add_argument(
         "--index", type=Path, metavar="FILE", help="write only tasks that pass the rules; list them here"
@@ -152,6 +164,12 @@ def _parser() -> argparse.ArgumentParser:
     fixes.add_argument("--timeout", type=float, default=300, metavar="S", help="for one run of the tests (300)")
     fixes.add_argument("--limit", type=int, default=sys.maxsize, metavar="N", help="stop a range after this many tasks")
     return parser
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("give 0 or more")
+    return int(text)
 
 
 def _prefix(text: str) -> str:

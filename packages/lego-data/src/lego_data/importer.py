@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast, get_args
 
 from pydantic import ValidationError
 
 from .convert import task_files
+from .problems import ProblemFamily, problem_family, problem_files, read_problem
 from .record import Family, Record
 from .repos import repo_name
 from .rows import Row
@@ -25,39 +26,53 @@ class Imported:
     status: Literal["written", "unchanged", "dropped", "failed"]
     drop: Drop | None = None
     """Why there is no folder."""
+    python_only: bool = False
 
 
 def import_records(
     rows: Iterable[Row],
     out: Path,
-    family: Family | None = None,
+    family: Family | ProblemFamily | None = None,
     image_prefix: str = "",
     keep: Callable[[Candidate], Drop | None] | None = None,
+    public_tests: int = 1,
 ) -> Iterator[Imported]:
-    """Without `family`, each record's fields tell it. Records that `keep` has a reason against are not written."""
+    """Without `family`, each record's fields tell it. Records that `keep` has a reason against are not written.
+
+    `public_tests` is how many of a HumanEval or MBPP problem's tests give feedback.
+    """
     for row in rows:
         name = ""
         try:
-            record = _record(row)
-            name, kind = record.instance_id, family or record.family()
-            files = task_files(record, kind, image_prefix)
-            if drop := keep and keep(_candidate(record, kind)):
+            if row.error or not isinstance(row.value, dict):
+                raise TaskError(row.error or "a record must be a JSON object")
+            kind = family or problem_family(row.value)
+            if is_problem := kind in get_args(ProblemFamily):
+                task, files = _problem(row.value, cast(ProblemFamily, kind), public_tests)
+            else:
+                record = Record.model_validate(row.value)
+                name, kind = record.instance_id, cast(Family, kind or record.family())
+                task, files = _candidate(record, kind), task_files(record, kind, image_prefix)
+            name = task.id
+            if drop := keep and keep(task):
                 yield Imported(row.place, name, "dropped", drop)
             else:
-                yield Imported(row.place, name, "written" if _write(f"{out}/{name}", files) else "unchanged")
-        except ValueError as error:  # A TaskError, or text that cannot be encoded or split into words.
-            yield Imported(row.place, name, "failed", Drop(name, "import", "bad record", f"{row.place}: {error}"))
+                status: Literal["written", "unchanged"] = "written" if _write(f"{out}/{name}", files) else "unchanged"
+                yield Imported(row.place, name, status, python_only=is_problem)
+        except (ValueError, RecursionError) as error:  # A TaskError, or text that cannot be encoded or split.
+            yield Imported(row.place, name, "failed", Drop(name, "import", "bad record", f"{row.place}: {_why(error)}"))
 
 
-def _record(row: Row) -> Record:
-    if row.error or not isinstance(row.value, dict):
-        raise TaskError(row.error or "a record must be a JSON object")
-    try:
-        return Record.model_validate(row.value)
-    except ValidationError as error:
-        raise TaskError(describe(error)) from None
-    except RecursionError:
-        raise TaskError("a field is nested too deeply") from None
+def _why(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return describe(error)
+    return "a field is nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def _problem(record: dict[str, Any], family: ProblemFamily, public: int) -> tuple[Candidate, dict[str, Content]]:
+    problem = read_problem(record, family, public)
+    fix = "" if problem.reference else None
+    return Candidate(problem.id, None, problem.instruction, fix, "", "", 2), problem_files(problem)
 
 
 def _candidate(record: Record, family: Family) -> Candidate:

@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-from . import Report, printable
+from . import Report, count, printable
 from .keys import list_keys, read_keys
-from .screen import count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from . import Report
+from . import Report, count
 from .keys import list_keys, read_keys
 
 
@@ -35,12 +35,6 @@ async def run(args: argparse.Namespace, rest: list[str]) -> Report:
     settings = Screen(index, read_rules(args.rule), args.repeats, rollouts, band, args.jobs)
     summary = await screen(config, settings)
     return summary, describe_funnel(summary) + "\nDifficulty was not measured." * (not rollouts)
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("give 1 or more")
-    return int(text)
 
 
 def _band(text: str) -> tuple[int, int]:

@@ -23,14 +23,14 @@ class ModelConfig(Section):
 
 
 class LossConfig(Section):
-    objective: Literal["gspo", "grpo"] = "gspo"
-    """`gspo` clips one ratio per rollout, and `grpo` one per token, as PPO does."""
-    old_policy: Literal["decoupled", "generating", "recomputed"] = "decoupled"
-    """What the ratio is taken against."""
+    objective: Literal["gspo", "grpo", "ppo"] = "gspo"
+    """`gspo` clips one ratio per rollout, and `grpo` one per token. `ppo`, RLEF's default, also averages by token."""
+    old_policy: Literal["decoupled", "generating", "recomputed", "capped"] = "decoupled"
+    """What the ratio is taken against. RLEF's default is `capped`."""
     clip_low: NonNegative | None = None
-    """The ratio is clipped at 1 minus this; by default 3e-4 for `gspo` and 0.2 for `grpo`."""
+    """The ratio is clipped at 1 minus this; by default 3e-4 for `gspo` and 0.2 for the others."""
     clip_high: NonNegative | None = None
-    """The ratio is clipped at 1 plus this; by default 4e-4 for `gspo` and 0.2 for `grpo`."""
+    """The ratio is clipped at 1 plus this; by default 4e-4 for `gspo` and 0.2 for the others."""
     advantage_std: Literal["population", "sample"] = "population"
     """A group's deviation divides by n, or by n - 1 as in the paper's code."""
     kl_coefficient: NonNegative = 0.0
@@ -43,7 +43,9 @@ class LossConfig(Section):
 
 class LearnerConfig(Section):
     lr: Positive = 1e-6
-    """AdamW's constant learning rate."""
+    """AdamW's learning rate, constant after the warm-up."""
+    warmup: Annotated[int, Field(ge=0)] = 0
+    """Optimizer steps over which the learning rate rises evenly from 0."""
     weight_decay: NonNegative = 0.01
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0

@@ -1,21 +1,24 @@
 """The whole config."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from ..errors import SetupError
 from .cluster import RayConfig, VllmConfig
 from .model import EngineConfig, LearnerConfig, LossConfig, ModelConfig
+from .rlef import RlefConfig
 from .rollout import HarnessConfig, RolloutConfig, SandboxConfig
 from .section import Count, FullPath, NonNegative, Positive, Section
+from .sinks import SinksConfig
 from .tasks import TasksConfig
 
 
 class LoopConfig(Section):
     groups_per_step: Count = 8
     """Tasks per update."""
-    group_size: Annotated[int, Field(ge=2)] = 8
-    """Rollouts per task."""
+    group_size: Count = 8
+    """Rollouts per task; at least 2, except under RLEF."""
     max_lag: Annotated[int, Field(ge=0)] = 1
     """The most updates between sampling a token and training on it. 0 is synchronous."""
     checkpoint_every: Count = 10
@@ -48,6 +51,8 @@ class RunConfig(Section):
     """For the order of tasks and for sampling."""
     steps: Annotated[int, Field(ge=0)] = 100
     """Updates in all. Raise it to continue a finished run."""
+    algorithm: Literal["gspo", "rlef"] = "gspo"
+    """Where advantages come from: a rollout's reward against its group's, or turn rewards and a value model."""
     model: ModelConfig
     tasks: TasksConfig
     rollout: RolloutConfig = RolloutConfig()
@@ -56,8 +61,27 @@ class RunConfig(Section):
     sandbox: SandboxConfig = SandboxConfig()
     loop: LoopConfig = LoopConfig()
     loss: LossConfig = LossConfig()
+    rlef: RlefConfig = RlefConfig()
     learner: LearnerConfig = LearnerConfig()
     engine: EngineConfig = EngineConfig()
     vllm: VllmConfig = VllmConfig()
     ray: RayConfig = RayConfig()
     validation: ValidationConfig = ValidationConfig()
+    sinks: SinksConfig = SinksConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _loss_for_rlef(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("algorithm") == "rlef" and isinstance(values.get("loss", {}), dict):
+            return values | {"loss": {"objective": "ppo", "old_policy": "capped", **values.get("loss", {})}}
+        return values
+
+    @model_validator(mode="after")
+    def _fits_the_algorithm(self) -> Self:
+        if self.algorithm == "gspo" and self.loop.group_size < 2:
+            raise SetupError("loop.group_size is 1, and a rollout is judged against its group; set it to 2 or more")
+        if self.algorithm == "rlef" and self.loss.shuffle_rewards:
+            raise SetupError("loss.shuffle_rewards is a control for groups, which RLEF does not compare; turn it off")
+        if self.loss.old_policy == "capped" and self.loss.objective == "gspo":
+            raise SetupError("loss.old_policy 'capped' weights single tokens; set loss.objective to ppo or grpo")
+        return self

@@ -1,5 +1,6 @@
 """The learner: from rollouts' tokens and advantages to new weights, on one rank or many."""
 
+from .credit import assign_credit
 from .learner import Learner
 from .memory import MemoryEstimate, estimate_memory
 from .ranks import LearnerRanks
@@ -12,6 +13,7 @@ __all__ = [
     "MemoryEstimate",
     "Sample",
     "Update",
+    "assign_credit",
     "estimate_memory",
     "group_samples",
 ]

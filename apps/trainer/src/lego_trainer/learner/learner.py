@@ -18,11 +18,12 @@ from ..config import RunConfig
 from ..errors import RunError, SetupError
 from ..policy import Policy, longest_sequence
 from . import checkpoints, exporting
+from .critic import Critic
 from .memory import device_bytes, estimate
 from .objective import Objective, Term
 from .passes import Pass, Passes
 from .report import Report
-from .samples import Floats, Sample, Update
+from .samples import Floats, Sample, Update, minibatches
 from .weights import Weights
 from .world import World
 
@@ -46,6 +47,7 @@ class Learner:
         self.memory = estimate(self.policy, config, capacity)
         try:
             self._weights = Weights(self.policy, settings, world)
+            self.critic = Critic(config, world, self.memory) if config.algorithm == "rlef" else None
         except torch.OutOfMemoryError as error:
             raise SetupError(f"the model does not fit: {self.memory}; {_MORE_ROOM}") from error
         self._passes = Passes(self.policy, config, world, self.memory, settings.replay_routes)
@@ -59,15 +61,16 @@ class Learner:
         terms = self._terms(samples)
         # Rollouts with no advantage count in the mean but add no gradient, so they need no pass.
         moving = {term.rollout for term in terms if term.advantages.any() or loss.kl_coefficient}
-        shares = [
-            set(share.tolist()) for share in np.array_split(range(len(samples)), self._config.learner.minibatches)
-        ]
-        steps = [([t for t in terms if t.rollout in moving and t.rollout in s], len(s)) for s in shares if s & moving]
+        steps = []
+        for share in minibatches(len(samples), self._config.learner.minibatches):
+            held = [term for term in terms if term.rollout in share]
+            if part := [term for term in held if term.rollout in moving]:
+                steps.append(Objective(loss, part, len(share), sum(len(term.sampled) for term in held)))
         if steps:
-            terms = [term for part, _ in steps for term in part]
-            self._prepare(terms, [term for part, _ in steps[1:] for term in part], report)
-            for part, denominator in steps:
-                self._step(part, denominator, report)
+            terms = [term for step in steps for term in step.terms]
+            self._prepare(terms, [term for step in steps[1:] for term in step.terms], report)
+            for step in steps:
+                self._step(step, report)
         else:  # One group is still scored: agreement is the run's health check.
             terms = [term for term in terms if term.rollout < self._config.loop.group_size]
             report.passes = self._fill(terms, "current", self._passes)
@@ -108,11 +111,15 @@ class Learner:
     def save(self, folder: Path) -> None:
         """Each rank writes one file. All are whole when this returns on any of them."""
         checkpoints.save(self._weights, self._world, folder)
+        if self.critic:
+            self.critic.save(folder)
         self._world.gather(None)
 
     def restore(self, folder: Path) -> None:
         """From any number of ranks. The config's learning rate wins over the one in force at the time."""
         checkpoints.restore(self._weights, folder)
+        if self.critic:
+            self.critic.restore(folder)
 
     def _prepare(self, terms: list[Term], later: list[Term], report: Report) -> None:
         """Score what must be scored before the weights move. `later` are the terms of all steps but the first."""
@@ -126,8 +133,8 @@ class Learner:
             passes += self._fill_reference(terms)
         report.rescored_tokens += sum(done.tokens for done in passes)
 
-    def _step(self, terms: list[Term], denominator: int, report: Report) -> None:
-        objective, traces = Objective(self._config.loss, terms, denominator), [term.trace for term in terms]
+    def _step(self, objective: Objective, report: Report) -> None:
+        terms, traces = objective.terms, [term.trace for term in objective.terms]
         plan = self._passes.plan(traces)
         report.rescored_tokens += sum(
             p.tokens for p in self._fill(objective.needed_early(plan), "current", self._passes)

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from lego_gspo import Activations, chunk_tokens
 
-from ..config import RunConfig
+from ..config import ModelConfig, RunConfig
+from ..errors import SetupError
 from ..policy import Policy, read_model_config
 
 _USABLE = 0.9
@@ -48,13 +49,20 @@ class MemoryEstimate:
 
 def estimate_memory(config: RunConfig, gpu_bytes: int | None = None) -> MemoryEstimate:
     """For this machine, or for GPUs of `gpu_bytes` each, which need not be here."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(read_model_config(config.model.name))
-        policy = Policy(model, config.model.model_copy(update={"device": "cpu"}) if gpu_bytes else config.model)
+    policy = without_weights(config.model.model_copy(update={"device": "cpu"}) if gpu_bytes else config.model)
     if gpu_bytes:
         policy.device = torch.device("cuda")
         policy.dtype = torch.float32 if config.model.dtype == "float32" else torch.bfloat16
     return estimate(policy, config, gpu_bytes or device_bytes(policy.device, config.learner.ranks))
+
+
+def without_weights(config: ModelConfig) -> Policy:
+    with torch.device("meta"):
+        try:
+            model = AutoModelForCausalLM.from_config(read_model_config(config.name))
+        except ValueError as error:
+            raise SetupError(f"model {config.name!r} does not load: {str(error).splitlines()[0]}") from error
+        return Policy(model, config)
 
 
 def device_bytes(device: torch.device, ranks: int) -> int:
@@ -84,16 +92,21 @@ def _fixed_bytes(policy: Policy, config: RunConfig) -> int:
     total, trained = _count(policy), sum(parameter.numel() for parameter in policy.trained_parameters().values())
     offloaded = config.learner.offload_optimizer and policy.device.type == "cuda"
     optimizer = 0 if offloaded else 16 * trained
-    reference = size * total if config.loss.kl_coefficient and not policy.adapter else 0
+    rlef = config.algorithm == "rlef"
+    networks = 2 if rlef else 1  # The value model is as large as the policy.
+    reference = (
+        size * total if (config.loss.kl_coefficient or (rlef and config.rlef.beta)) and not policy.adapter else 0
+    )
     logits = chunk_tokens(len(head), policy.device) * len(head) * _BYTES_PER_LOGIT
     logits += head.numel() * (4 + size) * head.requires_grad
     if ranks == 1:
         masters_compute = size == 4 and not offloaded
-        return size * (total - trained * masters_compute) + optimizer + reference + logits
+        return networks * (size * (total - trained * masters_compute) + optimizer) + reference + logits
     layers = [_count(layer) for layer in policy.layers]
     # The embeddings and two layers are gathered at a time, with gradients that are reduced in float32.
     gathered = int((total - sum(layers) + 2 * max(layers)) * (size + (size + 4) * trained / total))
-    return (0 if offloaded else size * (total - trained) + optimizer + reference) // ranks + gathered + logits
+    sharded = 0 if offloaded else networks * (size * (total - trained) + optimizer) + reference
+    return sharded // ranks + gathered + logits
 
 
 def _layer_bytes(layer: nn.Module, policy: Policy) -> int:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from lego_gspo import LossResult, correction_weights, gspo_loss, kl_loss, ppo_loss
 from lego_proxy import Trace
+from lego_rlef import cap_behaviour
 
 from ..config.model import LossConfig
 from .passes import Plan
@@ -34,8 +35,9 @@ class Term:
 
 
 class Objective:
-    def __init__(self, config: LossConfig, terms: Sequence[Term], denominator: int) -> None:
-        self._config, self._terms, self._denominator = config, terms, denominator
+    def __init__(self, config: LossConfig, terms: list[Term], rollouts: int, tokens: int) -> None:
+        """The step's `rollouts` and their sampled `tokens` include those without an advantage, which have no term."""
+        self._config, self.terms, self._denominator, self._tokens = config, terms, rollouts, tokens
         self._rollouts: dict[int, list[int]] = defaultdict(list)
         for row, term in enumerate(terms):
             self._rollouts[term.rollout].append(row)
@@ -47,7 +49,7 @@ class Objective:
         places = {row: (at, rank) for at, passes in enumerate(plan) for rank, rows in enumerate(passes) for row in rows}
         return [
             term
-            for row, term in enumerate(self._terms)
+            for row, term in enumerate(self.terms)
             if term.old is not None
             and any(places[r] != places[row] and places[r][0] <= places[row][0] for r in self._rollouts[term.rollout])
         ]
@@ -59,12 +61,12 @@ class Objective:
         """For each rollout, once every trace's `current` is known. The losses add up to the step's."""
         figures = []
         for rows in self._rollouts.values():
-            result = self._evaluate(rows, [torch.as_tensor(self._terms[row].current) for row in rows])
+            result = self._evaluate(rows, [torch.as_tensor(self.terms[row].current) for row in rows])
             figures.append({"loss": float(result.loss), **result.metrics})
         return figures
 
     def _evaluate(self, rows: list[int], logprobs: Sequence[Tensor]) -> LossResult:
-        config, terms = self._config, [self._terms[row] for row in rows]
+        config, terms = self._config, [self.terms[row] for row in rows]
         logprobs_BT = pad_sequence(list(logprobs), batch_first=True)
 
         def padded(arrays: Iterable[Floats | None]) -> Tensor:
@@ -77,8 +79,11 @@ class Objective:
         split["rollout_ids"] = torch.tensor([term.rollout for term in terms])
         options = split | config.model_dump(include={"clip_low", "clip_high"}, exclude_none=True)
         if config.old_policy == "decoupled":
-            sampled_BT = padded(term.sampled for term in terms)
-            options["weights"] = correction_weights(old_BT, sampled_BT, config.correction_cap)
+            options["weights"] = correction_weights(old_BT, padded(t.sampled for t in terms), config.correction_cap)
+        elif config.old_policy == "capped":
+            old_BT = cap_behaviour(logprobs_BT, old_BT, padded(term.sampled for term in terms))
+        if config.objective == "ppo":
+            options |= {"average": "token", "denominator": self._tokens}
         inputs = logprobs_BT, old_BT, mask_BT, padded(term.advantages for term in terms)
         if config.objective == "gspo":
             result = gspo_loss(*inputs, **options, other_log_ratio=other_log_ratio)
@@ -93,10 +98,10 @@ class Objective:
     def _elsewhere(self, rows: list[int]) -> tuple[Tensor, Tensor]:
         """For each row, its rollout's tokens in other passes: their number, and the sum of their log-ratios."""
         here, counts, sums = set(rows), {}, {}
-        for rollout in {self._terms[row].rollout for row in rows}:
-            others = [self._terms[row] for row in self._rollouts[rollout] if row not in here]
+        for rollout in {self.terms[row].rollout for row in rows}:
+            others = [self.terms[row] for row in self._rollouts[rollout] if row not in here]
             counts[rollout] = sum(len(term.sampled) for term in others)
             known = [term.current - term.old for term in others if term.old is not None and term.current is not None]
             sums[rollout] = sum(float(log_ratios.sum(dtype=np.float64)) for log_ratios in known)
-        rollouts = [self._terms[row].rollout for row in rows]
+        rollouts = [self.terms[row].rollout for row in rows]
         return torch.tensor([counts[rollout] for rollout in rollouts]), torch.tensor([sums[r] for r in rollouts])

@@ -1,8 +1,9 @@
 """What goes into an update and what comes out. All of it is plain data that pickles."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,7 @@ from lego_gspo import group_advantages
 from lego_proxy import Trace
 
 from ..config.model import LossConfig
+from ..replies import Reply
 
 Floats = NDArray[np.float32]
 
@@ -21,6 +23,8 @@ class Episode:
 
     traces: Sequence[Trace]
     reward: float | None
+    replies: Mapping[int, Reply] = field(default_factory=dict)
+    """By call, for RLEF."""
 
 
 @dataclass(frozen=True)
@@ -50,3 +54,9 @@ def group_samples(groups: Sequence[Sequence[Episode]], config: LossConfig, seed:
             shuffler.shuffle(rewards)
         samples += map(Sample, traces, group_advantages(rewards, [0] * len(rewards), std=config.advantage_std).tolist())
     return samples
+
+
+def minibatches(size: int, count: int) -> list[range]:
+    """Consecutive shares, the larger ones first."""
+    bounds = [share * (size // count) + min(share, size % count) for share in range(count + 1)]
+    return [range(start, stop) for start, stop in pairwise(bounds)]

@@ -45,6 +45,9 @@ class Weights:
     def step(self, norm: float) -> None:
         if norm > self._config.max_grad_norm:
             nn.utils.clip_grads_with_norm_(self.masters.values(), self._config.max_grad_norm, torch.tensor(norm))
+        # AdamW's own count of steps is in the checkpoint, so the warm-up goes on after a resume.
+        done = next((int(state["step"]) for state in self.optimizer.state.values()), 0)
+        self.optimizer.param_groups[0]["lr"] = self._config.lr * min((done + 1) / max(self._config.warmup, 1), 1)
         self.optimizer.step()
         self.refresh()
 

@@ -2,6 +2,8 @@
 
 An ordinary program for a small Python project in the current folder. It reads the issue from standard input, knows the
 model only as OPENAI_BASE_URL, takes the number of turns as its argument, and prints one JSON line per turn.
+
+A project with a `public_tests.py` words its own feedback: that script is run, and what it prints goes to the model.
 """
 
 import ast
@@ -13,7 +15,8 @@ import sys
 
 TEST_SECONDS = 30
 FEEDBACK_CHARACTERS = 300
-REQUEST = "Reply with the fixed code."
+REQUEST, REQUEST_ANEW = "Reply with the fixed code.", "Reply with all of the code, in one ```python block."
+OWN_TESTS, OWN_TEST_SECONDS, OWN_FEEDBACK_CHARACTERS = "public_tests.py", 300, 4000
 
 Sources = dict[str, str]
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -23,10 +26,13 @@ def main() -> None:
     turns = int(sys.argv[1])
     issue = sys.stdin.read()
     sources, tests = survey(issue)
-    messages = [{"role": "user", "content": first_message(issue, sources)}]
+    from_scratch = len(sources) == 1 and not "".join(sources.values()).strip()
+    request = REQUEST_ANEW if from_scratch else REQUEST
+    opening = issue.strip() if from_scratch else with_code(issue, sources)
+    messages = [{"role": "user", "content": f"{opening}\n{request}"}]
     for turn in range(1, turns + 1):
         reply = complete(messages)
-        edited = apply(reply, sources)
+        edited = write_anew(reply, sources) if from_scratch else apply(reply, sources)
         for path, text in edited.items():
             with open(path, "w", encoding="utf-8") as file:
                 file.write(text)
@@ -37,7 +43,7 @@ def main() -> None:
         failure = run_tests(tests) if edited else "That reply has no valid code for this project."
         if failure is None:
             return
-        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": f"{failure}\n{REQUEST}"}]
+        messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": f"{failure}\n{request}"}]
 
 
 def survey(issue: str) -> tuple[Sources, Sources]:
@@ -49,16 +55,17 @@ def survey(issue: str) -> tuple[Sources, Sources]:
         for name in sorted(name for name in names if name.endswith(".py") and name != "conftest.py"):
             path = os.path.relpath(os.path.join(folder, name))
             with open(path, encoding="utf-8-sig", errors="replace") as file:
-                (tests if name.startswith("test_") or name.endswith("_test.py") else sources)[path] = file.read()
+                is_test = name.startswith("test_") or name.endswith("_test.py") or path == OWN_TESTS
+                (tests if is_test else sources)[path] = file.read()
     words = {word.rstrip(".") for word in re.findall(r"[\w./-]+", issue)}
     named = {path: text for path, text in sources.items() if {path, os.path.basename(path)} & words}
-    return named or {path: text for path, text in sources.items() if text.strip()}, tests
+    return named or {path: text for path, text in sources.items() if text.strip()} or sources, tests
 
 
-def first_message(issue: str, sources: Sources) -> str:
+def with_code(issue: str, sources: Sources) -> str:
     headings = {path: f"# {path}\n" if len(sources) > 1 else "" for path in sources}
-    blocks = [f"```python\n{headings[path]}{text.strip()}\n```" for path, text in sources.items()]
-    return "\n\n".join([*blocks, f"{issue.strip()}\n{REQUEST}"])
+    shown = [f"```python\n{headings[path]}{text.strip()}\n```" for path, text in sources.items()]
+    return "\n\n".join([*shown, issue.strip()])
 
 
 def complete(messages: list[dict[str, str]]) -> str:
@@ -81,14 +88,35 @@ def complete(messages: list[dict[str, str]]) -> str:
 
 def apply(reply: str, sources: Sources) -> Sources:
     """The files as the reply leaves them, from its first block of valid code that redefines something in them."""
-    for code in re.findall(r"```[^\n`]*\n(.*?)(?:```|\Z)", reply, re.DOTALL) or [reply]:
+    for code in blocks(reply):
         if edited := {path: new for path, text in sources.items() if (new := splice(code, text))}:
             return edited
     return {}
 
 
+def write_anew(reply: str, sources: Sources) -> Sources:
+    """A project of one empty file gets a whole program from each reply."""
+    return next((dict.fromkeys(sources, code) for code in blocks(reply) if is_code(code)), {})
+
+
+def has_code(reply: str) -> bool:
+    return any(map(is_code, blocks(reply)))
+
+
+def blocks(reply: str) -> list[str]:
+    return re.findall(r"```[^\n`]*\n(.*?)(?:```|\Z)", reply, re.DOTALL) or [reply]
+
+
+def is_code(text: str) -> bool:
+    """A word, a number or "Input: 3" parses too, so some statement must do something."""
+    return any(
+        not isinstance(node, ast.Expr | ast.AnnAssign) or any(isinstance(part, ast.Call) for part in ast.walk(node))
+        for node in parse(text) or ()
+    )
+
+
 def splice(code: str, source: str) -> str | None:
-    """Put the code's functions and classes in place of their namesakes, with its imports and new helpers.
+    """Put the code's functions and classes in place of their namesakes, with its imports, helpers and constants.
 
     Its other statements are dropped: models like to add example calls. A source that does not parse is replaced whole.
     """
@@ -102,17 +130,32 @@ def splice(code: str, source: str) -> str | None:
     lines, code_lines = source.split("\n"), code.split("\n")
     known = {ast.dump(node) for node in old}
     names = {node.name for node in replaced}
+    needed = set().union(*(used(node) - bound(node) for node in offered.values())).difference(*map(assigned, old))
     additions = [
         node
         for node in new or ()
         if (isinstance(node, ast.Import | ast.ImportFrom) and ast.dump(node) not in known)
         or (isinstance(node, Definition) and node.name not in names)
+        or (assigned(node) & needed and not used(node) & names)
     ]
     for node in reversed(replaced):
         lines[span(node)] = code_lines[span(offered[node.name])]
     start = span(replaced[0]).start
     lines[start:start] = [line for node in additions for line in [*code_lines[span(node)], ""]]
     return "\n".join(lines)
+
+
+def used(node: ast.AST) -> set[str]:
+    return {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load)}
+
+
+def bound(node: ast.AST) -> set[str]:
+    stored = {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)}
+    return stored | {part.arg for part in ast.walk(node) if isinstance(part, ast.arg)}
+
+
+def assigned(node: ast.stmt) -> set[str]:
+    return bound(node) if isinstance(node, ast.Assign | ast.AnnAssign) else set()
 
 
 def parse(code: str) -> list[ast.stmt] | None:
@@ -128,7 +171,7 @@ def span(node: ast.stmt) -> slice:
 
 
 def run_tests(tests: Sources) -> str | None:
-    """What to tell the model about the first failing public test, or None if all pass."""
+    """What to tell the model about the failing public tests, or None if all pass."""
     import subprocess  # A last turn runs no tests, and this import is a tenth of the program's time.
 
     if not tests:
@@ -136,12 +179,13 @@ def run_tests(tests: Sources) -> str | None:
     # pytest takes five times as long to start, so tests that do not need it get unittest.
     plain = all("TestCase" in text and "pytest" not in text for text in tests.values())
     runner = ["unittest", "-f", "-b"] if plain else ["pytest", "-xq", "--tb=short", "-rN", "-p", "no:cacheprovider"]
+    own = OWN_TESTS in tests
     try:
         result = subprocess.run(
-            [sys.executable, "-m", *runner, *tests],
+            [sys.executable, OWN_TESTS] if own else [sys.executable, "-m", *runner, *tests],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=TEST_SECONDS,
+            timeout=OWN_TEST_SECONDS if own else TEST_SECONDS,
             text=True,
             errors="replace",
         )
@@ -151,6 +195,8 @@ def run_tests(tests: Sources) -> str | None:
         return "The tests did not finish."
     if result.returncode == 0:
         return None
+    if own:
+        return (result.stdout or result.stderr).strip()[:OWN_FEEDBACK_CHARACTERS]
     output = result.stderr if plain else result.stdout
     telling = re.findall(r"^(?:E? +assert.*|.*\.assert\w+\(.*|E .*|\w+(?:Error|Exception)\b.*)", output, re.MULTILINE)
     return "A test failed:\n" + ("\n".join(map(str.strip, telling)) or output)[-FEEDBACK_CHARACTERS:]

@@ -1,0 +1,40 @@
+"""What would go wrong in a run, found before it starts. Nothing here writes to the run folder or loads a weight."""
+
+import logging
+from collections.abc import Callable
+
+from ..config import RunConfig
+from ..errors import SetupError
+from . import machine, model, setup, trials
+from .subject import Check, Finding, Subject
+
+__all__ = ["Finding", "check", "quick_check"]
+
+_WITHOUT_TORCH: tuple[Check, ...] = (setup.folder, setup.tasks, setup.overlap, setup.harness, setup.images, setup.sinks)
+_QUICK: tuple[Check, ...] = (machine.ports, model.model, model.tool_calls, model.context, model.replay)
+_QUICK += (machine.engine, machine.disk)
+_SLOW: tuple[Check, ...] = (setup.rules, machine.memory, trials.trial, trials.rehearsal)
+_log = logging.getLogger(__name__)
+
+
+async def check(config: RunConfig, sample: int, show: Callable[[str], None]) -> list[Finding]:
+    """All of them, whatever fails. `sample` tasks of each split get real trials, and `show` hears what is under way."""
+    subject = Subject(config, sample)
+    for each in (*_WITHOUT_TORCH, *_QUICK, *_SLOW):
+        show(each.__name__.replace("_", " "))
+        await subject.run(each)
+    return subject.findings
+
+
+async def quick_check(config: RunConfig) -> Subject:
+    """The part that starts no sandbox. Raises with every problem of the first stage that has any."""
+    subject = Subject(config, sample=0)
+    for stage in (_WITHOUT_TORCH, _QUICK):
+        for each in stage:
+            await subject.run(each)
+        if problems := [finding.message for finding in subject.findings if finding.level == "problem"]:
+            raise SetupError(*problems)
+    for finding in subject.findings:
+        if finding.level == "warning":
+            _log.warning("Warning: %s", finding.message)
+    return subject
