@@ -11,10 +11,13 @@ import pytest
 import torch
 
 from lego_proxy import GenerateRequest, ScriptedEngine, ScriptedServer
+from lego_trainer.config import load_config
+from lego_trainer.errors import RunError
 from lego_trainer.serving import nccl
 from lego_trainer.serving.checksums import disagreement
 from lego_trainer.serving.control import Control
 from lego_trainer.serving.routing import RoutedEngine, Routing
+from lego_trainer.serving.vllm_process import ServerPlan, server_command
 
 OLD = {
     "model.norm.weight": "n0",
@@ -66,7 +69,10 @@ def test_each_broadcast_meets_a_request_that_lists_it(monkeypatch):
         async def get(self, path):
             return {"world_size": self.size}
 
-        async def post(self, path, init_info=None, update_info=None, **_):
+        async def post(self, path, **body):
+            await asyncio.to_thread(self.handle, path, **body)
+
+        def handle(self, path, init_info=None, update_info=None, **_):
             self.calls.append(path)
             if init_info:
                 self.group = init_info
@@ -103,6 +109,38 @@ def test_each_broadcast_meets_a_request_that_lists_it(monkeypatch):
             "/finish_weight_update",
             "/shutdown_weight_transfer_engine",
         ]
+
+
+@pytest.mark.parametrize("refused", ["/init_weight_transfer_engine", "/update_weights"])
+def test_a_servers_refusal_is_heard_although_nccl_still_waits_for_that_server(refused):
+    aborted = threading.Event()
+
+    class Server:
+        async def get(self, path):
+            return {"world_size": 1}
+
+        async def post(self, path, **_):
+            if path == refused:
+                raise RunError("Weight transfer not configured")
+
+    class Channel:
+        unique_id, close = bytes(128), aborted.set
+
+        def join(self, world_size):
+            assert refused == "/update_weights" or aborted.wait(10)
+
+        def broadcast(self, tensors):
+            assert aborted.wait(10)
+
+    with pytest.raises(RunError, match="not configured"):
+        nccl.send([("w", torch.zeros(1))], [Server()], Channel())
+    assert aborted.wait(10)
+
+
+def test_a_server_loads_no_vision_tower_since_no_sync_would_bring_it(tmp_path):
+    (tmp_path / "run.toml").write_text('model.name = "m"\ntasks.train = "t"')
+    argv, _ = server_command(load_config(tmp_path / "run.toml", {}), ServerPlan("nccl", "bfloat16", False, 0.9), 1)
+    assert "--language-model-only" in argv
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

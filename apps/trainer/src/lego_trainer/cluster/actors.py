@@ -20,7 +20,8 @@ class _Host:
     def __init__(self) -> None:
         self._stack = AsyncExitStack()
 
-    async def open(self, factory: Factory, *args: object) -> None:
+    async def open(self, env: dict[str, str], factory: Factory, *args: object) -> None:
+        os.environ.update(env)
         with suppress(PermissionError):  # It leads a session already.
             os.setpgid(0, 0)  # Ctrl-C is for the trainer, which still needs its workers to save a checkpoint.
         self._hosted = await self._stack.enter_async_context(factory(*args))
@@ -43,8 +44,10 @@ class RayWorker:
         settings = {"num_cpus": 0, "max_concurrency": _ANY_NUMBER, "enable_task_events": False, **options}
         titled = type(name.title().replace(" ", ""), (_Host,), {})  # For `ps`, and Ray's logs.
         worker = cls(ray.remote(**settings)(titled).remote(), name)
+        # An actor has its node's variables, not the driver's. Ray's dashboard would show those of a runtime_env.
+        env = {name: value for name, value in os.environ.items() if name == "VLLM_API_KEY"}
         try:
-            await worker.wait(worker.actor.open.remote(factory, *args))
+            await worker.wait(worker.actor.open.remote(env, factory, *args))
         except BaseException:
             ray.kill(worker.actor)
             raise

@@ -16,6 +16,8 @@ from ..errors import SetupError
 def connect(config: RunConfig) -> Iterator[None]:
     """Call it on the main thread: a local Ray's processes end with the thread that started them."""
     local = config.ray.address == "local"
+    if "://" in str(config.ray.address):  # Ray Client: the driver would be on no node, and the run folder with it.
+        raise SetupError(f"ray.address is {config.ray.address}; run this on a node of the cluster, with auto")
     # Ray reads these when it is imported. Under `uv run` it would upload the current folder to every node.
     os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
     if local:

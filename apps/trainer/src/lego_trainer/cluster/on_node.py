@@ -15,6 +15,7 @@ from ..errors import SetupError
 from ..process import allow_open_files
 from ..serving.vllm_process import ServerPlan, VllmProcess, run_vllm
 from ..station import Station, open_station
+from .scratch import owning
 
 
 @asynccontextmanager
@@ -24,8 +25,9 @@ async def open_station_here(
     allow_open_files(slots)
     if tasks and not tasks[0].path.is_dir():
         raise SetupError(f"{ray.util.get_node_ip_address()} has no {tasks[0].path}; share or copy the tasks to it")
-    async with open_agents(config, tasks) as agents, open_station(config, agents, journals) as station:
-        yield station
+    with owning(journals):
+        async with open_agents(config, tasks) as agents, open_station(config, agents, journals) as station:
+            yield station
 
 
 @asynccontextmanager

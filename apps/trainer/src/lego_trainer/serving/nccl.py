@@ -7,15 +7,17 @@ then one broadcast per tensor, in the order that an `/update_weights` request in
 import asyncio
 import base64
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
 from itertools import accumulate
+from threading import Thread
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from torch import Tensor
 
+from ..hosting import all_or_none
 from ..learner import Learner
 from ..rank_work import is_first_rank
 from .control import Control
@@ -46,40 +48,58 @@ def broadcast_weights(learner: Learner, servers: Sequence[Control]) -> None:
 
 
 def send(weights: Iterable[tuple[str, Tensor]], servers: Sequence[Control], channel: Channel) -> None:
-    with _requests(lambda _, server: server.get("/get_world_size"), servers) as answers:
-        pass
-    *offsets, world_size = accumulate((answer["world_size"] for answer in answers), initial=1)
+    sizes = _together([server.get("/get_world_size") for server in servers])
+    *offsets, world_size = accumulate((size["world_size"] for size in sizes), initial=1)
     group = {"nccl_unique_id_b64": base64.b64encode(channel.unique_id).decode(), "world_size": world_size}
 
-    async def begin(number: int, server: Control) -> None:
-        info = {**group, "rank_offset": offsets[number], "packed": False}
-        await server.post("/init_weight_transfer_engine", init_info=info)
-        await server.post("/start_weight_update")
+    def post(path: str, **body: object) -> list[Awaitable[Any]]:
+        return [server.post(path, **body) for server in servers]
 
-    with _requests(begin, servers):
-        channel.join(world_size)
-    for bucket in _buckets(weights):
-        info = {
-            "names": list(bucket),
-            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
-            "shapes": [list(tensor.shape) for tensor in bucket.values()],
-        }
-        with _requests(lambda _, server, info=info: server.post("/update_weights", update_info=info), servers):
-            channel.broadcast(list(bucket.values()))
-    with _requests(lambda _, server: server.post("/finish_weight_update", weight_version=None), servers):
-        pass
-    with _requests(lambda _, server: server.post("/shutdown_weight_transfer_engine"), servers):
-        channel.close()  # Together: NCCL's ranks may wait for each other as they leave.
+    try:
+        joins = [
+            server.post("/init_weight_transfer_engine", init_info={**group, "rank_offset": offset, "packed": False})
+            for server, offset in zip(servers, offsets, strict=True)
+        ]
+        _together(joins, partial(channel.join, world_size))
+        _together(post("/start_weight_update"))
+        for bucket in _buckets(weights):
+            info = {
+                "names": list(bucket),
+                "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in bucket.values()],
+                "shapes": [list(tensor.shape) for tensor in bucket.values()],
+            }
+            _together(post("/update_weights", update_info=info), partial(channel.broadcast, list(bucket.values())))
+        _together(post("/finish_weight_update", weight_version=None))
+    except BaseException:
+        _in_background(channel.close)  # Or a broadcast that lacks a receiver would hold the GPU for good.
+        raise
+    _together(post("/shutdown_weight_transfer_engine"), channel.close)
 
 
-@contextmanager
-def _requests(ask: Callable[..., Any], servers: Sequence[Control]) -> Iterator[list[Any]]:
-    """All at once and alongside the body, since a server answers only when the collective is over."""
-    answers: list[Any] = []
-    with ThreadPoolExecutor(len(servers)) as threads:
-        pending = [threads.submit(asyncio.run, ask(number, server)) for number, server in enumerate(servers)]
-        yield answers
-        answers += [each.result() for each in pending]
+def _together(requests: Sequence[Awaitable[Any]], collective: Callable[[], None] = lambda: None) -> list[Any]:
+    """A server answers only when the collective is over, but one that refuses never joins it: the first error wins."""
+
+    async def run() -> list[Any]:
+        return await all_or_none([*requests, asyncio.wrap_future(_in_background(collective))])
+
+    return asyncio.run(run())[:-1]
+
+
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    """On a daemon thread, as an executor's would keep the process alive while NCCL waits."""
+    result: Future[None] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+        except Exception as error:  # noqa: BLE001 - it is raised to whoever waits.
+            result.set_exception(error)
+        else:
+            result.set_result(None)
+
+    Thread(target=run, daemon=True).start()
+    return result
 
 
 def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -21,25 +21,31 @@ class _UniqueId(ctypes.Structure):
 
 
 class NcclChannel:
+    """On the GPU that is current when it is made. Its methods may be called from any thread."""
+
     def __init__(self) -> None:
         self._library, self._id, self._group = ctypes.CDLL("libnccl.so.2"), _UniqueId(), c_void_p()
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
         self._call("ncclGetUniqueId", ctypes.byref(self._id))
-        self.unique_id = bytes(self._id)
+        self.unique_id, self._device = bytes(self._id), torch.cuda.current_device()
 
     def join(self, world_size: int) -> None:
-        warm_up = torch.zeros(1, device="cuda")  # This also makes the device current for NCCL.
+        torch.cuda.set_device(self._device)
+        warm_up = torch.zeros(1, device="cuda")
         self._call("ncclCommInitRank", ctypes.byref(self._group), world_size, self._id, _ROOT)
         self._collective("ncclAllReduce", warm_up, _SUM)
         torch.cuda.synchronize()
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
+        torch.cuda.set_device(self._device)
         for tensor in tensors:
             self._collective("ncclBroadcast", tensor.cuda().contiguous(), _ROOT)
         torch.cuda.synchronize()
 
     def close(self) -> None:
-        self._call("ncclCommDestroy", self._group)
+        """By aborting, as vLLM does: `ncclCommDestroy` would wait for its workers to leave in the same way."""
+        if self._group:
+            self._call("ncclCommAbort", self._group)
 
     def _collective(self, name: str, tensor: Tensor, operation_or_root: int) -> None:
         """In place, on torch's own stream, so that the tensor's memory is not reused too soon."""

@@ -49,7 +49,8 @@ def server_command(config: RunConfig, plan: ServerPlan, port: int) -> tuple[list
         "logprobs-mode": "processed_logprobs",  # After temperature.
     }
     flags = ["enable-scale-out", "enable-prefix-caching", "disable-uvicorn-access-log"]
-    flags += ["enable-return-routed-experts"] * plan.routes
+    # The learner has no vision tower, and vLLM refuses new weights that lack any which it has loaded.
+    flags += ["language-model-only", *["enable-return-routed-experts"] * plan.routes]
     env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": plan.host}
     if plan.host == "127.0.0.1":
         env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = "lo"
