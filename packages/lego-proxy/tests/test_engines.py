@@ -114,6 +114,13 @@ async def test_a_server_with_raw_logprobs_is_refused_unless_temperature_leaves_t
     assert len(scripted.log) == 1
 
 
+@pytest.mark.parametrize("temperature", [0.005, 2.5])
+async def test_a_temperature_that_vllm_would_change_or_refuse_is_not_sent(temperature):
+    async with ScriptedServer(ScriptedEngine([])).listen() as url, VllmEngine(url) as engine:
+        with pytest.raises(EngineError, match=r"give 0, or 0\.01 to 2"):
+            await engine.generate(replace(REQUEST, temperature=temperature))
+
+
 class Replica(ScriptedEngine):
     def __init__(self):
         super().__init__(self._answer)

@@ -91,6 +91,8 @@ class VllmEngine:
     async def generate(self, request: GenerateRequest, *, model: str | None = None) -> Generation:
         """`model` is an adapter for this request alone."""
         if request.temperature not in (0, 1):
+            if not 0.01 <= request.temperature <= 2:  # It raises a lower one without a word.
+                raise EngineError(f"vLLM cannot sample at temperature {request.temperature:g}; give 0, or 0.01 to 2.")
             await self._require_tempered_logprobs(request)
         pieces: list[Generation] = []
         while True:

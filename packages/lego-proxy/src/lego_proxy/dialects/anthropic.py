@@ -18,16 +18,15 @@ _ERROR_TYPES = {
 }
 # Claude Code opens its system prompt with this line. It is meant for the server, and its suffix varies.
 _BILLING_LINE = "x-anthropic-billing-header:"
+_HOSTED_TOOLS = ("web_search", "web_fetch", "code_execution", "tool_search")
+"""Anthropic's servers run these, so a call would get no result."""
 
 
-class _Part(msgspec.Struct, gc=False):
+class _Source(msgspec.Struct, gc=False):
     type: str
-    text: str | None = None
-    tool_name: str = ""
-
-    def __post_init__(self) -> None:
-        if self.type == "tool_reference":
-            self.text = f"[tool loaded: {self.tool_name}]"
+    data: msgspec.Raw = msgspec.Raw(b'""')
+    """Left undecoded, since it is most often a picture."""
+    content: "str | list[_Block]" = ""
 
 
 class _Block(msgspec.Struct, gc=False):
@@ -38,7 +37,10 @@ class _Block(msgspec.Struct, gc=False):
     name: str = ""
     input: msgspec.Raw = msgspec.Raw(b"{}")
     tool_use_id: str = ""
-    content: str | list[_Part] | None = None
+    tool_name: str = ""
+    content: "str | list[_Block] | Json | None" = None
+    """An object only in the result of a hosted tool."""
+    source: str | _Source = ""
 
 
 class _Message(msgspec.Struct, gc=False):
@@ -47,7 +49,8 @@ class _Message(msgspec.Struct, gc=False):
 
 
 class _Tool(msgspec.Struct, gc=False):
-    name: str
+    name: str = ""
+    type: str | None = None
     description: str | None = None
     input_schema: msgspec.Raw = msgspec.Raw(b"{}")
 
@@ -55,7 +58,7 @@ class _Tool(msgspec.Struct, gc=False):
 class _Request(msgspec.Struct):
     messages: list[_Message]
     model: str = ""
-    system: str | list[_Part] | None = None
+    system: str | list[_Block] | None = None
     tools: list[_Tool] | None = None
     stream: bool | None = None
     max_tokens: Positive | None = None
@@ -70,7 +73,7 @@ class AnthropicMessages(Dialect):
         request = decode(body, _Request)
         check_count(request.messages, MAX_MESSAGES, "messages")
         self.model, self.stream = request.model, bool(request.stream)
-        system = self.text_of(request.system)
+        system = self._text(request.system)
         if system := system.partition("\n")[2] if system.startswith(_BILLING_LINE) else system:
             self.messages.append(Message("system", system))
         for message in request.messages:
@@ -80,8 +83,24 @@ class AnthropicMessages(Dialect):
                 self._add_assistant(message.content)
             else:
                 self._add_input(message.role, message.content)
-        tools = [Tool(tool.name, tool.description or "", bytes(tool.input_schema)) for tool in request.tools or ()]
+        tools = [_tool(tool) for tool in request.tools or () if not (tool.type or "").startswith(_HOSTED_TOOLS)]
         return self.conversation(tools, request.max_tokens)
+
+    def _text(self, content: str | list[_Block] | Json | None) -> str:
+        if isinstance(content, dict):
+            raise RequestError("invalid", "Content must be a string or a list of blocks, not an object.")
+        if not isinstance(content, list):
+            return content or ""
+        return "\n".join([self._block_text(block) if block.text is None else block.text for block in content])
+
+    def _block_text(self, block: _Block) -> str:
+        if block.type == "tool_reference":
+            return f"[tool loaded: {block.tool_name}]"
+        if block.type == "search_result":
+            return self._text(block.content)
+        if isinstance(source := block.source, _Source) and source.type in ("text", "content"):
+            return decode(bytes(source.data), str) or self._text(source.content)
+        return self.placeholder(block.type)
 
     def _add_assistant(self, blocks: list[_Block]) -> None:
         reasoning, calls, rest = "", [], []
@@ -92,17 +111,17 @@ class AnthropicMessages(Dialect):
                 reasoning += block.thinking
             else:
                 rest.append(block)
-        self.messages.append(Message("assistant", self.text_of(rest), reasoning, tuple(calls)))
+        self.messages.append(Message("assistant", self._text(rest), reasoning, tuple(calls)))
 
     def _add_input(self, role: Literal["system", "user"], blocks: list[_Block]) -> None:
         rest = []
         for block in blocks:
             if block.type == "tool_result":
-                self.messages.append(Message("tool", self.text_of(block.content), call_id=block.tool_use_id))
+                self.messages.append(Message("tool", self._text(block.content), call_id=block.tool_use_id))
             else:
                 rest.append(block)
         if rest or not blocks:
-            self.messages.append(Message(role, self.text_of(rest)))
+            self.messages.append(Message(role, self._text(rest)))
 
     def body(self, reply: Reply) -> Json:
         message = reply.message
@@ -148,6 +167,14 @@ class AnthropicMessages(Dialect):
 
     def error_event(self, error: RequestError) -> bytes:
         return event(self.error(error), "error")
+
+
+def _tool(tool: _Tool) -> Tool:
+    if tool.type not in (None, "custom") or not tool.name:  # Claude knows a built-in tool's schema from its training.
+        raise RequestError(
+            "invalid", f"A tool needs a name and an input_schema, and no type such as {tool.type!r:.60}."
+        )
+    return Tool(tool.name, tool.description or "", bytes(tool.input_schema))
 
 
 def _split(block: Json) -> tuple[Json, list[Json]]:

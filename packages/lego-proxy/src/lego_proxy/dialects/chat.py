@@ -40,7 +40,7 @@ class _Function(msgspec.Struct, gc=False):
 
 
 class _Tool(msgspec.Struct, gc=False):
-    function: _Function
+    function: _Function | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -56,6 +56,7 @@ class _Request(msgspec.Struct):
     max_tokens: Positive | None = None
     max_completion_tokens: Positive | None = None
     n: int | None = None
+    functions: list[msgspec.Raw] | None = None
 
 
 class ChatCompletions(Dialect):
@@ -73,7 +74,11 @@ class ChatCompletions(Dialect):
         self._usage_chunk = bool(request.stream_options and request.stream_options.include_usage)
         for message in request.messages:
             self.messages.append(self._message(message))
-        functions = [tool.function for tool in request.tools or ()]
+        functions = [tool.function for tool in request.tools or () if tool.function]
+        if request.functions or len(functions) < len(request.tools or ()):
+            raise RequestError(
+                "invalid", 'Offer each tool in `tools`, with the type "function"; no other form is read.'
+            )
         tools = [Tool(function.name, function.description or "", bytes(function.parameters)) for function in functions]
         return self.conversation(tools, request.max_completion_tokens or request.max_tokens)
 

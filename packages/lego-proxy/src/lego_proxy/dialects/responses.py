@@ -23,25 +23,26 @@ class _Part(msgspec.Struct, gc=False):
     text: str | None = None
 
 
-class _Item(msgspec.Struct, gc=False):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[_Part] | None = None
-    summary: list[_Part] | None = None
-    call_id: str = ""
-    name: str | None = None
-    namespace: str | None = None
-    arguments: str = "{}"
-    input: str = ""
-    output: str | list[_Part] | None = None
-
-
 class _Tool(msgspec.Struct):
     type: str
     name: str = ""
     description: str | None = None
     parameters: msgspec.Raw = msgspec.Raw(b"{}")
     tools: "list[_Tool] | None" = None
+
+
+class _Item(msgspec.Struct, gc=False):
+    type: str = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[_Part] | None = None
+    summary: list[_Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str = "{}"
+    input: str = ""
+    output: str | list[_Part] | None = None
+    tools: list[_Tool] | None = None
 
 
 class _Request(msgspec.Struct):
@@ -81,7 +82,8 @@ class Responses(Dialect):
             else:
                 for item in run:
                     self._add(item)
-        return self.conversation(self._offer(request.tools or []), request.max_output_tokens)
+        added = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
+        return self.conversation(self._offer([*(request.tools or ()), *added]), request.max_output_tokens)
 
     def _offer(self, tools: list[_Tool]) -> list[Tool]:
         for tool in tools:
@@ -96,11 +98,15 @@ class Responses(Dialect):
 
     def _add(self, item: _Item) -> None:
         if item.type in ("function_call_output", "custom_tool_call_output"):
-            self.messages.append(Message("tool", self.text_of(item.output), call_id=item.call_id))
+            self.messages.append(Message("tool", self.text_of(item.output), call_id=item.call_id or ""))
         elif item.type == "reasoning":
             self.messages.append(Message("assistant", reasoning=self.text_of(item.content or item.summary)))
-        elif item.type != "message" or item.role is None:
-            raise RequestError("invalid", f"Cannot read an input item of type {item.type[:40]!r} without a role.")
+        elif item.type == "additional_tools":
+            return
+        elif item.type != "message":
+            raise RequestError("invalid", f"Cannot read an input item of type {item.type[:40]!r}; leave it out.")
+        elif item.role is None:
+            raise RequestError("invalid", "An input message has no role; give it one.")
         elif item.role == "assistant":
             text = self.text_of(item.content)
             turn = Message("assistant") if self.messages and self.messages[-1].text else self._open_turn()
@@ -207,4 +213,4 @@ def _qualified(namespace: str | None, name: str) -> str:
 
 def _call(item: _Item) -> ToolCall:
     arguments = item.arguments if item.type == "function_call" else msgspec.json.encode({"input": item.input}).decode()
-    return ToolCall(item.call_id, _qualified(item.namespace, item.name or ""), arguments)
+    return ToolCall(item.call_id or "", _qualified(item.namespace, item.name or ""), arguments)
