@@ -1,10 +1,12 @@
 import json
+import os
 import subprocess
 
 import pytest
 
 from lego_data import read_task
 from lego_data.cli import main
+from lego_data.mining.probe import probe
 
 HISTORY = r"""
 git init -q; git config user.name a; git config user.email a@b
@@ -71,3 +73,19 @@ def test_a_commit_that_makes_no_task_gets_one_line_and_leaves_nothing(repository
     assert main(["mine", repository, commit, "--out", str(tmp_path / "task"), "--suite-seconds", "0"]) == 1
     error = capsys.readouterr().err
     assert (error.count("\n"), message in error, list(tmp_path.iterdir())) == (1, True, [])
+
+
+def test_code_from_an_address_never_runs_outside_an_image(repository, tmp_path, capsys, monkeypatch):
+    redirect = {"COUNT": "1", "KEY_0": f"url.{repository}.insteadOf", "VALUE_0": "https://example.invalid/a/calc"}
+    for name, value in redirect.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
+    assert main(["mine", redirect["VALUE_0"], "fix", "--out", str(tmp_path / "task")]) == 1
+    assert "outside any sandbox; give an image" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif(not os.environ.get("LEGO_TEST_IMAGE"), reason="needs Docker, and LEGO_TEST_IMAGE")
+def test_in_an_image_a_test_has_no_more_rights_than_it_will_have_in_the_sandbox():
+    tests = b"import os\ndef test_plain(): pass\ndef test_chroot(): os.chroot('/')\n"
+    run = probe({"test_a.py": (0o100644, tests)}, ["test_a.py"], 120, os.environ["LEGO_TEST_IMAGE"])
+    assert run.passed == {"test_a.py::test_plain"}

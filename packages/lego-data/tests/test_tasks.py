@@ -142,3 +142,34 @@ def test_a_task_with_its_own_script(tmp_path):
         (tmp_path / "task.toml").write_text(text)
         with pytest.raises(TaskError, match=message):
             read_task(tmp_path)
+
+
+def script_task(path, settings, instruction="Greet."):
+    (path / "tests").mkdir(exist_ok=True)
+    for name, text in {"tests/test.sh": "true", "instruction.md": instruction, "task.toml": settings}.items():
+        (path / name).write_text(text)
+    return read_task(path)
+
+
+def test_as_in_harbor_a_named_image_gets_the_environment_folder_unless_that_defines_one(tmp_path):
+    (tmp_path / "environment").mkdir()
+    (tmp_path / "environment/data.csv").write_text("1")
+    task = script_task(tmp_path, 'environment.docker_image = "a"')
+    assert task.repository() == {"data.csv": (0o100644, b"1")}
+    (tmp_path / "environment/Dockerfile").write_text("FROM a")
+    assert task.repository() == {}
+
+
+@pytest.mark.parametrize("image", ["", 'docker_image = "b"'])
+def test_as_in_harbor_a_separate_verifier_has_its_own_settings(tmp_path, image):
+    agents = 'environment = { docker_image = "a", memory_mb = 1, cpus = 2, env = { A = "1" } }'
+    own = f'[verifier.environment]\n{image}\nworkdir = "/grade"\nmemory_mb = 9\nenv = {{ B = "2" }}'
+    tests = (task := script_task(tmp_path, f"{agents}\n{own}")).for_tests()
+    assert (task.workdir, task.memory_mb, task.env) == (None, 1, {"A": "1"})
+    assert (tests.workdir, tests.memory_mb, tests.env, tests.cpus) == ("/grade", 9, {"B": "2"}, 2)
+
+
+def test_other_forms_that_harbor_reads(tmp_path):
+    settings = 'environment = { workdir = "/home/a@b/.my work", memory = "524288K" }'
+    task = script_task(tmp_path, settings, "<!-- terminal-bench-canary 26b5 -->\nGreet.")
+    assert (task.workdir, task.memory_mb, task.instruction) == ("/home/a@b/.my work", 512, "Greet.")

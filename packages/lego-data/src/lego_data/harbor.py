@@ -17,7 +17,8 @@ from .task import Task, TaskError, read_config
 MAX_FILE_CHARACTERS = 64 << 20
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_CANARY = re.compile(r"\A(?:[ \t]*(?:<!--|#).*canary GUID.*\n|\s*\n)*", re.IGNORECASE)
+_CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|(?:<!--|#).*canary GUID.*)[ \t]*\n|\s*\n)*", re.IGNORECASE)
+"""Harbor would also take a heading with that word for one."""
 
 
 def task_folders(path: Path) -> list[str]:
@@ -95,7 +96,12 @@ def _separate_verifier(folder: Path, settings: TaskToml) -> dict[str, Any]:
         return {}
     built = folder / "tests" if (folder / "tests/Dockerfile").is_file() else None
     sources = [artifact if isinstance(artifact, str) else artifact.source for artifact in settings.artifacts]
-    return {"verifier_image": (own and own.docker_image) or built, "artifacts": ("/logs/artifacts", *sources)}
+    given = own.model_dump(include={"workdir", "memory_mb", "storage_mb", "cpus"}, exclude_unset=True) if own else {}
+    return {
+        "verifier_image": (own and own.docker_image) or built,
+        "verifier_settings": given | {"env": own.env} if own else {},
+        "artifacts": ("/logs/artifacts", *sources),
+    }
 
 
 def _check(task: Task, path: str) -> None:

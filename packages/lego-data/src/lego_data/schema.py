@@ -21,8 +21,8 @@ from .task import Runner
 
 def _megabytes(value: Any) -> Any:
     """Older tasks write sizes as "2G" or "512M"."""
-    if isinstance(value, str) and (size := re.fullmatch(r"([\d.]+) *([GM])B?", value.strip().upper())):
-        return int(float(size[1]) * (1024 if size[2] == "G" else 1))
+    if isinstance(value, str) and (size := re.fullmatch(r"([\d.]+) *([GMK])B?", value.strip().upper())):
+        return int(float(size[1]) * {"G": 1024, "M": 1, "K": 1 / 1024}[size[2]])
     return value
 
 
@@ -68,7 +68,7 @@ def describe(error: ValidationError) -> str:
 
 
 class _Environment(Table):
-    workdir: str | None = Field(None, pattern=r"^(/[\w-][\w.-]*)*/?$")
+    workdir: str | None = Field(None, pattern=r"^(/\.?[\w@+-][\w.@+ -]*)*/?$")
     """Where the repository lies in the sandbox."""
     memory_mb: _Megabytes = Field(2048, validation_alias=AliasChoices("memory_mb", "memory"))
     """Memory for all processes together."""

@@ -71,18 +71,25 @@ class Task:
     """Harbor's separate verifier: an image that holds `/tests`."""
     artifacts: tuple[str, ...] | None = None
     """With a separate verifier, the only paths that reach it."""
+    verifier_settings: Mapping[str, Any] = field(default_factory=dict)
+    """The fields that `[verifier.environment]` sets otherwise."""
 
     def for_tests(self) -> "Task":
         """The task as the sandbox of its tests sees it."""
-        if self.verifier_image is None:
-            return self
-        # Another path, so that no copy of the repository is found.
-        return replace(self, image=self.verifier_image, workdir=None, python_only=False, path=self.path / "tests")
+        task = self
+        if self.verifier_image is not None:
+            # Another path, so that no copy of the repository is found.
+            task = replace(self, image=self.verifier_image, workdir=None, python_only=False, path=self.path / "tests")
+        return replace(task, **self.verifier_settings)
 
     def repository(self) -> Files:
         """What the agent starts with, unless the image holds it. Git history is left out: it may hold the fix."""
-        folder = self.path / "environment" / "repo"
-        return _read_tree(folder) if folder.is_dir() else {}
+        folder = self.path / "environment"
+        if (folder / "repo").is_dir():
+            return _read_tree(folder / "repo")
+        # Harbor puts a folder that defines no image into the working directory of the image that the task names.
+        defines_image = any((folder / name).exists() for name in ("Dockerfile", "docker-compose.yaml"))
+        return _read_tree(folder) if isinstance(self.image, str) and folder.is_dir() and not defines_image else {}
 
     def hidden_tests(self) -> Files:
         """With test lists, the files that go into the repository. Otherwise those that go to `/tests`."""

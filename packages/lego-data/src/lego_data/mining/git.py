@@ -19,6 +19,7 @@ _NOISE = re.compile(
 class Repository:
     def __init__(self, path: Path, address: str) -> None:
         self._path = path
+        self.is_remote = not (Path(address).expanduser().is_dir() or address.startswith("file://"))
         _git(path, "rev-parse", "--git-dir", problem=f"{address} is not a git repository")
         origin = _git(path, "config", "--default", "", "remote.origin.url").decode(errors="replace").strip()
         # A clone of a folder says nothing about where the code comes from.

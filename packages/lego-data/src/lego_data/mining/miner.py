@@ -9,7 +9,7 @@ from ..patches import is_test_module
 from ..task import Files, Task, TaskError
 from ..writer import new_folder, require_inside, write_task
 from .git import Repository
-from .probe import Probe, probe
+from .probe import IMAGE_MB, Probe, probe
 
 _TEST_FOLDER = re.compile(r"(testing|(.*?/)??(tests?|unit_?tests?))/")
 _RUNNER_FILE = re.compile(r"(^|/)(conftest\.py|pytest\.ini|tox\.ini)$")
@@ -28,6 +28,11 @@ def mine(
     """The whole suite guards the fix if it runs within `suite_seconds`, and otherwise the changed test files."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise TaskError(f"{out} exists; delete it, or give another --out")
+    if repository.is_remote and not image:
+        raise TaskError(
+            "without --image the repository's tests run as your user, outside any sandbox; give an image, or clone the "
+            "repository if you trust it"
+        )
     commit = repository.commit(revision)
     before, after = repository.files(repository.parent(commit)), repository.files(commit)
     for path in (*before, *after):
@@ -52,7 +57,7 @@ def mine(
             image=image,
             repo=repository.name,
             git=True,
-            memory_mb=4096 if image else 2048,
+            memory_mb=IMAGE_MB if image else 2048,
             storage_mb=4096 if image else 1024,
         )
         Path(stage, "solution/fix.patch").write_bytes(repository.diff(commit, list(fix)))

@@ -18,8 +18,11 @@ from typing import IO
 from ..task import Files, TaskError
 from ..writer import write_files
 
+IMAGE_MB = 4096
+
 _HERE = Path(__file__).parent
 _PYTEST = ["pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py"]
+_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")
 _IN_IMAGE = 'tar -xf - -C / && cd /app && exec python3 -B /probe.py "$@"'
 
 
@@ -77,6 +80,9 @@ def _here(folder: str, tests: list[str], timeout: float, log: IO[bytes]) -> bool
 def _in_image(folder: str, tests: list[str], timeout: float, image: str, log: IO[bytes]) -> bool:
     name = f"lego-mine-{secrets.token_hex(6)}"
     options = ["--rm", "-i", "--name", name, "--network", "none", "--user", "0", "--entrypoint", "sh"]
+    # As in the task's sandbox, so that no test is listed which needs more.
+    options += ["--cap-drop=ALL", *(f"--cap-add={kept}" for kept in _CAPABILITIES), "--security-opt=no-new-privileges"]
+    options += [f"--memory={IMAGE_MB}m", "--pids-limit=1024"]
     with tempfile.TemporaryFile() as archive:
         with tarfile.open(fileobj=archive, mode="w") as tar:
             tar.add(f"{folder}/app", "app")
