@@ -4,8 +4,8 @@ import json
 import re
 
 from ..jail.layout import STATE
+from . import litellm
 from .launch import MODEL, PATIENCE_SECONDS, Connection, Harness, Launch, text_file
-from .openhands import LITELLM
 from .runtime import Runtime
 
 _RUNTIME = Runtime("mini-swe-agent", conda=("python=3.12",), pypi=("mini-swe-agent==2.4.6", "litellm==1.115.1"))
@@ -19,7 +19,7 @@ def _launch(instruction: str, connection: Connection) -> Launch:
     options = ["--config", _STOCK_CONFIG, "--config", f"{STATE}/task.yaml", "--output", f"{STATE}/trajectory.json"]
     options += ["--model", f"openai/{MODEL}", "--cost-limit", "0", "--yolo", "--exit-immediately"]
     env = {
-        **LITELLM,
+        **litellm.ENV,
         "OPENAI_API_BASE": f"{connection.base_url}/v1",
         "OPENAI_API_KEY": connection.api_key,
         "MSWEA_CONFIGURED": "true",
@@ -40,9 +40,6 @@ mini_swe_agent = Harness(
     "mini-swe-agent",
     _launch,
     _RUNTIME,
-    needs={
-        "glibc 2.28 or later": [_PYTHON, "-I", "-c", "import pydantic_core, tiktoken, tokenizers"],
-        "sh": ["sh", "-c", ":"],
-    },
+    needs={**litellm.needs(_PYTHON), "sh": ["sh", "-c", ":"]},
     memory_mb=512,
 )

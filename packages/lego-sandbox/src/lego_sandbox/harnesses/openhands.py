@@ -5,6 +5,7 @@ from dataclasses import asdict
 from importlib.resources import files
 
 from ..jail.layout import STATE
+from . import litellm
 from .launch import MODEL, PATIENCE_SECONDS, Connection, Harness, Launch, with_tools
 from .runtime import Runtime
 
@@ -16,15 +17,13 @@ _RUNTIME = Runtime(
     tools=("tmux",),
 )
 _PYTHON, _PROGRAM = f"{_RUNTIME.mount}/bin/python", f"{STATE}/run_openhands.py"
-LITELLM = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MODE": "PRODUCTION"}
-"""Or it downloads a price list, and reads the repository's `.env`."""
 
 
 def _launch(instruction: str, connection: Connection) -> Launch:
     job = {"instruction": instruction, "model": f"openai/{MODEL}", "timeout": PATIENCE_SECONDS, **asdict(connection)}
     return Launch(
         argv=with_tools(_RUNTIME, _PYTHON, "-I", _PROGRAM),
-        env={**LITELLM, "OPENHANDS_SUPPRESS_BANNER": "1", "OH_PERSISTENCE_DIR": STATE, "TMUX_TMPDIR": STATE},
+        env={**litellm.ENV, "OPENHANDS_SUPPRESS_BANNER": "1", "OH_PERSISTENCE_DIR": STATE, "TMUX_TMPDIR": STATE},
         stdin=json.dumps(job).encode(),
         files={_PROGRAM: (0o100644, files(__package__).joinpath("openhands_program.py").read_bytes())},
     )
@@ -35,7 +34,7 @@ openhands = Harness(
     _launch,
     _RUNTIME,
     needs={
-        "glibc 2.28 or later": [_PYTHON, "-I", "-c", "import pydantic_core, tiktoken, tokenizers"],
+        **litellm.needs(_PYTHON),
         "bash": ["bash", "-c", "test $BASH_VERSION"],
         "terminals": with_tools(_RUNTIME, "tmux", "-L", "probe", "new-session", "-d", "true"),
     },
