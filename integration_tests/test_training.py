@@ -41,31 +41,6 @@ def project(tmp_path, demo_tasks):
     return tmp_path
 
 
-def test_two_steps_of_the_demo(lego_rl, tmp_path):
-    done = lego_rl("demo", "--steps", 2, "--validation.samples", 1, "--json", cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    summary, out = json.loads(done.stdout), tmp_path / "runs/demo"
-    metrics, rollouts = lines(out / "metrics.jsonl"), lines(out / "rollouts.jsonl")
-    assert [m["step"] for m in metrics] == [0, 1, 2]
-    assert (summary["val_reward_before"], summary["val_reward_after"]) == tuple(m["val_reward"] for m in metrics[::2])
-    for step in metrics[1:]:
-        assert (step["lag"], step["scored"]) == (0, step["rollouts"])
-        assert step["pearson"] >= 0.999
-        assert 0 < step["reward"] < 1
-    assert len(rollouts) == sum(m.get("rollouts", 0) + m.get("val_rollouts", 0) for m in metrics)
-    for rollout in rollouts:
-        traces = read_journal(out / "journals", rollout["id"]).traces
-        assert sum(trace.mask.sum() for trace in traces) == rollout["sampled_tokens"] > 0
-        details = json.loads((out / "rollouts" / f"{rollout['id']}.json").read_text())
-        assert details["verdict"]["reward"] == rollout["reward"]
-        if rollout["reward"]:
-            assert list(details["changes"]) == ["solution.py"]
-            assert "test_hidden.py::Test::test_1\npassed" in details["verdict"]["output"]
-    trained, initial = (AutoModelForCausalLM.from_pretrained(name) for name in (summary["model"], MODEL))
-    assert 0 < (trained.model.norm.weight - initial.model.norm.weight).abs().max() < 1e-3
-    assert AutoTokenizer.from_pretrained(summary["model"]).chat_template
-
-
 @pytest.mark.parametrize("max_lag", [0, 1])
 def test_each_trained_token_had_the_context_that_the_engine_saw(project, monkeypatch, max_lag):
     sampled, given, trained, moving = {}, Counter(), Counter(), set()

@@ -54,9 +54,12 @@ async def run(args: argparse.Namespace, rest: list[str]) -> Report:
 
 def _export(kind: str, stored: "StoredRun", folder: Path, args: argparse.Namespace) -> dict[str, Any]:
     if kind == "model":
+        from ..export.source import find_weights
+
+        source = find_weights(stored, args.step)
         from ..export.model import export_model  # Only this one loads torch.
 
-        return export_model(stored, folder, args.step, args.dtype)
+        return export_model(stored, source, folder, args.dtype)
     from ..export.atif import export_rollouts
     from ..export.site import export_site
 

@@ -24,10 +24,9 @@ Saved = Mapping[str, list[Any]]
 """By parameter, each rank's rows of it, not yet read."""
 
 
-def export_model(run: StoredRun, folder: Path, step: int | None, dtype: str) -> Json:
+def export_model(run: StoredRun, source: Path, folder: Path, dtype: str) -> Json:
     stored = {key: value for key, value in run.config().get("model", {}).items() if key in ModelConfig.model_fields}
     config = ModelConfig.model_validate(stored | {"device": "cpu", "dtype": "float32"})
-    source = _choose(run, step)
     saved = _open(source)  # First: a live run deletes old checkpoints, and open files outlive that.
     whole = source.name == "model" and not config.lora_rank
     policy = Policy.read(config.model_copy(update={"name": str(source)}) if whole else config)
@@ -38,19 +37,6 @@ def export_model(run: StoredRun, folder: Path, step: int | None, dtype: str) -> 
     write_model(policy, checkpoint_tensors(policy, weights, kind), kind, folder)
     AutoTokenizer.from_pretrained(policy.name).save_pretrained(folder)
     return {"source": str(source.relative_to(run.path)), "merged_lora": bool(config.lora_rank), "dtype": dtype}
-
-
-def _choose(run: StoredRun, step: int | None) -> Path:
-    """The latest checkpoint is never older than `model/`, which serves when the checkpoints were not kept."""
-    found = {int(path.name[5:]): path for path in run.path.glob("checkpoints/step-*") if path.name[5:].isdecimal()}
-    if step is not None and step not in found:
-        kept = ", ".join(map(str, sorted(found))) or "none"
-        raise SetupError(f"{run.path} has no checkpoint of step {step}; it has {kept}, and see loop.keep_checkpoints")
-    if found:
-        return found[max(found) if step is None else step]
-    if not any(run.path.glob("model/*.safetensors")):
-        raise SetupError(f"{run.path} has no checkpoint yet; one is saved every loop.checkpoint_every steps")
-    return run.path / "model"
 
 
 def _open(source: Path) -> Saved:

@@ -27,6 +27,7 @@ _VERSION = 1
 """Raise it with any change to the tables or to the rules that fill them."""
 _BATCH = 256
 _LISTED = 500
+_UNPLACED = {"step": None, "state": "pending", "solved": None, "signal": None}
 _SCHEMA = f"""
     DROP TABLE IF EXISTS rollouts; DROP TABLE IF EXISTS steps; DROP TABLE IF EXISTS notes;
     DROP TABLE IF EXISTS tasks;
@@ -137,7 +138,7 @@ class Index:
 
     def _describe(self, summary: Json) -> Json:
         conversation = read_conversation(self.run, summary["id"], self.vocabulary)
-        place = {**asdict(Slot.of(summary["id"])), "key": key_of(summary["task"]), "step": None, "state": "pending"}
+        place = {**asdict(Slot.of(summary["id"])), "key": key_of(summary["task"]), **_UNPLACED}
         return summary | place | observe(conversation, summary["reward"])
 
     def _insert(self, row: Json) -> None:
@@ -158,8 +159,7 @@ class Index:
         self._db.execute("REPLACE INTO steps VALUES (?,?,?,?)", values)
 
     def _forget(self, step: int) -> None:
-        undone = {"step": None, "state": "pending", "solved": None, "signal": None}
-        self._place([row | undone for row in self._rows("by_step = ?", step)])
+        self._place([row | _UNPLACED for row in self._rows("by_step = ?", step)])
         self._db.execute("DELETE FROM steps WHERE step = ?", (step,))
 
     def _place(self, rows: Iterable[Json]) -> None:
