@@ -50,5 +50,12 @@ def test_the_adaptive_sampler_prefers_mixed_tasks_revisits_the_rest_and_follows_
 
 
 def test_an_exclusion_list_as_people_save_it(tmp_path):
-    (tmp_path / "list").write_bytes("\ufeff# by hand\r\n a \r\n\r\nb  # flaky".encode())
-    assert read_exclusions(tmp_path / "list") == ["a", "b"]
+    (tmp_path / "list").write_bytes("\ufeff# by hand\r\n a \r\n\r\nb  # flaky, slow\ntasks/c/".encode())
+    assert read_exclusions(tmp_path / "list") == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("text", ["a, b", "a;slow", "a\tslow", '"a"', "- a", '{"id": "a"}', "['a']", "a\0"])
+def test_an_exclusion_list_that_would_exclude_nothing_is_refused(tmp_path, text):
+    (tmp_path / "list").write_text(f"fine\n{text}\n")
+    with pytest.raises(TaskError, match=r"list:2: .* is no task id|holds a NUL"):
+        read_exclusions(tmp_path / "list")

@@ -89,6 +89,7 @@ def test_a_missing_file_is_named(tmp_path, name):
         ("tests/config.json", b'{"FAIL_TO_PASS": []}', "fail_to_pass"),
         ("tests/config.json", b"[" * 100_000, "not valid JSON"),
         ("instruction.md", "Fix".encode("utf-16"), "not UTF-8"),
+        ("instruction.md", "Fix".encode("utf-16-le"), "holds a NUL"),
         ("instruction.md", b" \n", "is empty"),
     ],
 )
@@ -173,3 +174,10 @@ def test_other_forms_that_harbor_reads(tmp_path):
     settings = 'environment = { workdir = "/home/a@b/.my work", memory = "524288K" }'
     task = script_task(tmp_path, settings, "<!-- terminal-bench-canary 26b5 -->\nGreet.")
     assert (task.workdir, task.memory_mb, task.instruction) == ("/home/a@b/.my work", 512, "Greet.")
+
+
+@pytest.mark.parametrize(("saved", "read"), [(False, False), (True, True), ("false", None), (float("nan"), None)])
+def test_an_index_says_python_only_by_a_truth_value_alone(tmp_path, saved, read):
+    make(tmp_path / "a")
+    (tmp_path / "index.jsonl").write_text(json.dumps({"path": "a", "python_only": saved}))
+    assert lego_data.TaskSet(tmp_path / "index.jsonl").entries[0].python_only is read

@@ -13,8 +13,7 @@ from pydantic import BaseModel, ValidationError
 from .repos import repo_name
 from .schema import TaskToml, TestLists, describe
 from .task import Task, TaskError, read_config
-
-MAX_FILE_CHARACTERS = 64 << 20
+from .text import read_text
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|(?:<!--|#).*canary GUID.*)[ \t]*\n|\s*\n)*", re.IGNORECASE)
@@ -47,7 +46,7 @@ def read_task(path: Path | str) -> Task:
     task = Task(
         id=folder.name,
         path=folder,
-        instruction=_CANARY.sub("", _read(f"{path}/instruction.md")).strip(),
+        instruction=_CANARY.sub("", read_text(f"{path}/instruction.md")).strip(),
         fail_to_pass=lists.fail_to_pass if lists else (),
         pass_to_pass=lists.pass_to_pass if lists else (),
         workdir=workdir and (workdir.rstrip("/") or "/"),
@@ -131,22 +130,8 @@ def _missing_tests(path: str, ids: tuple[str, ...]) -> list[str]:
     )
 
 
-def _read(path: str) -> str:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            if os.fstat(file.fileno()).st_size > MAX_FILE_CHARACTERS:
-                raise TaskError(f"{path} is over {MAX_FILE_CHARACTERS >> 20} MiB; shorten it")
-            return file.read()
-    except FileNotFoundError:
-        raise TaskError(f"{path} is missing; this task needs that file") from None
-    except UnicodeDecodeError:
-        raise TaskError(f"{path} is not UTF-8; save it with that encoding") from None
-    except OSError as error:
-        raise TaskError(f"{path} cannot be read: {error.strerror}") from None
-
-
 def _load(path: str, parse: Callable[[str], Any], model: type[_Model]) -> _Model:
-    text = _read(path)
+    text = read_text(path)
     try:
         return model.model_validate(parse(text))
     except ValidationError as error:

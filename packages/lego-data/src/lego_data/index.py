@@ -88,7 +88,8 @@ def _entry(row: Row, beside: str) -> Entry:
     for place in (listed, *moved):
         if os.path.isfile(f"{(path := os.path.join(beside, place).rstrip('/'))}/task.toml"):
             solved, rollouts = (_count(row, key, fields.get(key)) for key in ("solved", "rollouts"))
-            return Entry(_task_id(path), path, fields.get("python_only"), solved, rollouts)
+            python_only = fields.get("python_only")  # Where it is text or NaN, the task itself is asked.
+            return Entry(_task_id(path), path, python_only if isinstance(python_only, bool) else None, solved, rollouts)
     raise TaskError(f"{row.place}: there is no task at {listed}; move the tasks together with their index")
 
 

@@ -1,12 +1,14 @@
 """The order of training. It depends only on the seed and on the rewards seen, so a run resumes exactly."""
 
 import random
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Generic, TypeVar
 
 from .task import TaskError
+from .text import read_text
 
 T = TypeVar("T")
 
@@ -116,11 +118,11 @@ class Sampler:
 
 
 def read_exclusions(path: Path) -> list[str]:
-    """One task id per line. Whatever follows a `#` is a comment."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise TaskError(f"{path} is not UTF-8; save it with that encoding") from None
-    except OSError as error:
-        raise TaskError(f"{path} cannot be read: {error.strerror}") from None
-    return [task for line in lines if (task := line.partition("#")[0].strip())]
+    """One task id per line, or the path of its folder. Whatever follows a `#` is a comment."""
+    ids = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        entry = line.partition("#")[0].strip()
+        if re.search(r"""[,;\t"`|]|^['\[{]|^[-*] """, entry):  # A table or a list would exclude nothing, unnoticed.
+            raise TaskError(f"{path}:{number}: {entry[:60]!r} is no task id; write one id on each line, and no more")
+        ids += [entry.rstrip("/").rpartition("/")[2]] * bool(entry)
+    return ids

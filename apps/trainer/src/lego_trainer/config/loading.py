@@ -37,6 +37,8 @@ def load_config(path: Path, overrides: Mapping[str, object]) -> RunConfig:
     paths = [key for key, field in config_keys() if "Path" in str(field.annotation)]
     for key in ("model.name", *paths, *filter(re.compile(r"harnesses\.[^.]+\.runtime").fullmatch, values)):
         if isinstance(value := values.get(key), str):
+            if not value.strip() and key not in overrides:  # As a path it would be the file's own folder.
+                raise SetupError(f"{path}: {key} is empty; give it a value, or remove the line")
             beside = path.parent / Path(value).expanduser()
             values[key] = str(beside) if key != "model.name" or beside.is_dir() else value
     values |= overrides
@@ -77,13 +79,16 @@ def _validate(model: type[_Config], nested: dict[str, Any], values: Mapping[str,
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SetupError(f"{path} is not UTF-8; save it with that encoding") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid TOML: {error}") from None
+        # With escapes, as a curly quote or a no-break space from a web page looks right.
+        line = re.search(r"at line (\d+)", str(error))
+        shown = ": " + ascii(text.split("\n")[int(line[1]) - 1])[:100] if line else ""
+        raise SetupError(f"{path} is not valid TOML: {error}{shown}") from None
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
