@@ -203,3 +203,8 @@ def test_the_script_for_harbor_judges_by_the_lists(run, tmp_path, fixed, reward)
         script = script.replace(f" /{folder}/", f" {folder}/")
     subprocess.run(["bash", "-c", script.replace("python3", sys.executable)], cwd=task, check=True, capture_output=True)
     assert (task / "logs/verifier/reward.txt").read_text() == reward
+
+
+def test_among_records_under_one_key_a_bad_byte_costs_only_its_own(tmp_path):
+    (tmp_path / "a.json").write_bytes(b'{"data": [{"a": "\xc3\xa9"}, {"a": "\xe9"}]}')
+    assert [bool(row.error) for row in read_rows(tmp_path / "a.json")] == [False, True]

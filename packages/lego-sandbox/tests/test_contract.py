@@ -187,6 +187,16 @@ def test_write_replaces_links_and_read_takes_only_regular_files(host):
     assert host.inside(work) == [b"ours", None, None, None, None]
 
 
+def test_write_follows_no_link_that_it_has_just_put_in_a_folders_place(host):
+    async def work(sandbox):
+        assert await sandbox.write(
+            {"a/b": (PLAIN, b""), "./././a": (0o120000, b"/tmp"), "a/last-of-all": (PLAIN, b"1")}
+        )
+        return [await sandbox.read(path) for path in ("a/last-of-all", "/tmp/last-of-all")]
+
+    assert host.inside(work) == [b"1", None]
+
+
 def test_connections_past_the_limit_are_closed(host):
     code = """
 import socket, sys

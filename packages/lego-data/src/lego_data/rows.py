@@ -73,7 +73,9 @@ def _values(file: IO[str]) -> Iterator[tuple[int, Any, str | None]]:
         line, at = line + text.count("\n", at, start), start
         try:
             value, end = decoder.raw_decode(text, at)
-            yield from ((line, item, _encoding_error(text[at:end])) for item in _unwrapped(value))
+            miscoded = _encoding_error(text[at:end])
+            for item in _unwrapped(value):
+                yield line, item, miscoded and _encoding_error(json.dumps(item, ensure_ascii=False))
         except (ValueError, RecursionError) as error:
             indent = min(at - text.rfind("\n", 0, at) - 1, 8)
             resumes = rf"\n[ \t]{{0,{indent}}}\{{" if text.startswith("{", at) else r"\n\s{0,64}[\[{]"

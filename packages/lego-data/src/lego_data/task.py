@@ -134,21 +134,25 @@ def _as_saved_on_unix(files: Files, script: str) -> Files:
 
 
 def _read_tree(root: Path) -> Files:
+    """It runs for every sandbox, and pathlib would take as long again as the reading does."""
     files: Files = {}
-    size, folders = 0, [root]
+    size, folders = 0, [""]
     while folders:
-        for path in sorted(folders.pop().iterdir()):
-            if path.name in (".git", "__pycache__") or (path.name.startswith(".git") and (path / "HEAD").is_file()):
+        folder = folders.pop()
+        for name in sorted(os.listdir(f"{root}/{folder}")):
+            path = f"{root}/{folder}{name}"
+            if name in (".git", "__pycache__") or (name.startswith(".git") and os.path.isfile(f"{path}/HEAD")):
                 continue
-            status, name = path.lstat(), path.relative_to(root).as_posix()
+            status = os.lstat(path)
             if (size := size + status.st_size) > MAX_TREE_BYTES:
                 raise TaskError(
                     f"{root} holds more than {MAX_TREE_BYTES >> 20} MiB; remove what the task does not need"
                 )
             if stat.S_ISDIR(status.st_mode):
-                folders.append(path)
+                folders.append(f"{folder}{name}/")
             elif stat.S_ISLNK(status.st_mode):  # Never followed: it could point at any file on the host.
-                files[name] = 0o120000, os.readlink(os.fsencode(path))
+                files[folder + name] = 0o120000, os.readlink(os.fsencode(path))
             elif stat.S_ISREG(status.st_mode):
-                files[name] = 0o100755 if status.st_mode & stat.S_IXUSR else 0o100644, path.read_bytes()
+                with open(path, "rb", buffering=0) as file:
+                    files[folder + name] = 0o100755 if status.st_mode & stat.S_IXUSR else 0o100644, file.read()
     return files

@@ -71,6 +71,8 @@ def main() -> None:
         if not token.strip():
             raise ValueError("LEGO_PROXY_ADMIN_TOKEN is not set; set it to a secret that only the trainer knows.")
         _allow_more_connections()
+        # To load a tokenizer, transformers would import any torch that it finds: most of the start's time and memory.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         with _exclusive(options.store):
             uvloop.run(_serve(options, token))
     except (ValueError, OverflowError, OSError) as error:

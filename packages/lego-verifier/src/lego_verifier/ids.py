@@ -4,6 +4,7 @@ A damaged id may stand for several tests, and then has the worst of their outcom
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 
 from .parsers import worst
@@ -11,21 +12,31 @@ from .parsers import worst
 
 def match_ids(listed: Iterable[str], results: Mapping[str, str]) -> dict[str, str]:
     """The outcome of each listed test that ran."""
+    listed = list(listed)
+    if all(test in results for test in listed):
+        return {test: results[test] for test in listed}
     by_alias: dict[str, list[str]] = {}
     for test, outcome in results.items():
         for alias in set(_aliases(_plain(test))):
             by_alias.setdefault(alias, []).append(outcome)
-    matched = {}
+    matched, names = {}, sorted(results)
     for test in listed:
         outcomes = [results[test]] if test in results else by_alias.get(_plain(test))
         outcomes = outcomes or by_alias.get(_dotted(test))
         if not outcomes and "::" in test:  # The reason for an expected failure may have stayed on its id.
             outcomes = by_alias.get(_plain(re.sub(r"^([^\[]*?|.*?\]) - .*", r"\1", test)))
         if not outcomes and test.count("[") > test.count("]"):
-            outcomes = [outcome for name, outcome in results.items() if name.startswith(test)]
+            outcomes = [results[name] for name in _starting_with(test, names)]
         if outcomes:
             matched[test] = worst(outcomes)
     return matched
+
+
+def _starting_with(start: str, ordered: list[str]) -> list[str]:
+    def head(name: str) -> str:
+        return name[: len(start)]
+
+    return ordered[bisect_left(ordered, start, key=head) : bisect_right(ordered, start, key=head)]
 
 
 def _plain(test: str) -> str:

@@ -9,7 +9,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..tree import PackedTree
 from .blocks import BlockAttention
-from .flex import FlexTreeAttention
 from .runs import RunAttention, masked_attention
 
 __all__ = ["TreeAttention", "masked_attention"]
@@ -49,6 +48,8 @@ class TreeAttention:
                 return partial(_each_row, (tree.ends[roots] - roots).tolist())
             if window is None and _suits_cudnn(tree, query, key, value):
                 return BlockAttention(tree, None)
+            from .flex import FlexTreeAttention  # It brings in torch's compiler, which takes a second to import.
+
             return FlexTreeAttention(tree, window, device)
         if device.type == "cpu" and self._depth > _SHALLOW_ON_CPU:
             return BlockAttention(tree, window)

@@ -10,6 +10,7 @@ File = tuple[int, bytes]
 
 
 def write(workdir: str, files: dict[str, File | None], owner: User | None) -> None:
+    made: set[str] = set()
     # Deletions go first, deepest first: a file may be giving way to a folder of the same name.
     for path in sorted(files, key=lambda path: len(path) if files[path] else -len(path)):
         *parents, name = parts = os.path.join(workdir, path).split("/")
@@ -17,9 +18,12 @@ def write(workdir: str, files: dict[str, File | None], owner: User | None) -> No
             raise ValueError(f"{path!r} is not a plain file path")
         folder = "/"
         for parent in filter(None, parents):
-            folder = os.path.join(folder, parent)
-            make_folder(folder, owner)
-        _place(os.path.join(folder, name), files[path], owner)
+            if (folder := f"{folder}{parent}/") not in made:
+                make_folder(folder[:-1], owner)
+                made.add(folder)
+        if is_folder(folder + name):
+            made.clear()  # A link may be about to take its place.
+        _place(folder + name, files[path], owner)
 
 
 def try_write(workdir: str, files: dict[str, File | None], owner: User | None) -> bool:
