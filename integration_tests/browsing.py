@@ -20,7 +20,7 @@ _QUIET = ["--disable-background-networking", "--disable-component-update", "--di
 def require(present, what):
     """CI, which sets LEGO_TEST_IMAGE, must not pass by skipping."""
     if not present:
-        import pytest
+        import pytest  # The benchmark uses this module without it.
 
         (pytest.fail if os.environ.get("LEGO_TEST_IMAGE") else pytest.skip)(f"needs {what}")
 

@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import shutil
+import time
 from urllib.parse import urlsplit
 
 import pytest
@@ -188,9 +189,9 @@ def test_no_name_and_no_link_leads_out_of_the_run(tmp_path):
         (writer.path / name).symlink_to(outside.path / name)
     shutil.copy(outside.path / "rollouts/train-000000-00.json", tmp_path / "secret.json")
     with dashboard(writer.path) as url:
-        root = urlsplit(url).path
+        root, deadline = urlsplit(url).path, time.monotonic() + 60
         while json.loads(request(url, f"{root}api/0/pulse.json")[1])["index"]["steps"] == "":
-            pass
+            assert time.monotonic() < deadline
         for path in ("pulse", "list/step/-1", "rollout/train-000000-00", "tokens/train-000000-00"):
             code, text = request(url, f"{root}api/0/{path}.json")
             assert code == 200 and "SECR" not in text and "outside" not in text

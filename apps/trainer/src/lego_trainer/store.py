@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # `lego-rl status` loads this module, and must come back at o
     from .rollout import Rollout
 
 FORMAT_VERSION = 1
+DIFFED_FILES = 200
 _OURS = (
     "config.toml",
     "metrics.jsonl",
@@ -132,7 +133,7 @@ def stored_changes(details: dict[str, Any]) -> "Files | None":
 def read_originals(task: Path, changed: Iterable[str]) -> dict[str, str | None]:
     """The changed files as the task has them, for a diff; None for a new one. Those in an image are not known."""
     repository, originals = (task / "environment" / "repo").resolve(), dict[str, str | None]()
-    for name in changed if repository.is_dir() else ():
+    for name in sorted(changed)[:DIFFED_FILES] if repository.is_dir() else ():
         with suppress(OSError):  # A diff is not worth a rollout.
             if (file := file_inside(repository, name)) and file.stat().st_size <= _KEPT_ORIGINAL:
                 originals[name] = file.read_bytes().decode(errors="surrogateescape")

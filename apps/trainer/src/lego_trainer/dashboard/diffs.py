@@ -4,16 +4,15 @@ import difflib
 from pathlib import Path
 
 from ..review.run import Json, StoredRun, setting
-from ..store import read_originals
+from ..store import DIFFED_FILES, read_originals
 
-_FILES = 200
 _LINES = 5000
 """difflib is quadratic at worst, and the agent wrote its input."""
 
 
 def file_diffs(run: StoredRun, details: Json) -> Json:
     changes = details.get("changes") or {}
-    names = sorted(changes)[:_FILES]
+    names = sorted(changes)[:DIFFED_FILES]
     originals = details["originals"] if "originals" in details else _from_task(run, details, names)
     return {"files": [_diff(name, changes[name], originals) for name in names], "total": len(changes)}
 

@@ -1,5 +1,5 @@
 // Fetches JSON resources. What is shown stays until its successor has arrived.
-import { useEffect, useLayoutEffect, useState } from "./vendor/htm-preact.js";
+import { useEffect, useLayoutEffect, useRef, useState } from "./vendor/htm-preact.js";
 
 const POLL_MS = 2000;
 
@@ -15,13 +15,20 @@ async function load(url) {
 export function useResources(urls, version) {
   const key = urls.join(" ");
   const [state, setState] = useState({});
+  const requests = useRef({ sent: 0, shown: 0 }).current;
+  requests.key = key;
   useLayoutEffect(() => {
-    let wanted = true;
+    const number = ++requests.sent;
+    // An answer is wanted even if a newer request is under way, or a slow server would never be heard.
+    function show(update) {
+      if (requests.key !== key || number < requests.shown) return;
+      requests.shown = number;
+      setState(update);
+    }
     Promise.all(urls.map(load)).then(
-      (data) => wanted && setState({ key, data }),
-      (error) => wanted && setState((old) => ({ key, error, data: old.key === key ? old.data : undefined })),
+      (data) => show({ key, data }),
+      (error) => show((old) => ({ key, error, data: old.key === key ? old.data : undefined })),
     );
-    return () => (wanted = false);
   }, [key, version]);
   return state.key === key ? state : {};
 }

@@ -37,8 +37,8 @@ export function Compare({ run, runs, query }) {
 
 const Curves = ({ runs, data }) => html`<div class="charts">
   ${CURVES.map(({ lines: [line], ...options }) => {
-    const series = runs.map((run, at) => ({ ...toSeries(run, data[at].metrics, line), name: run.name, colour: colour(at) }));
-    return hasValues(series) && html`<${Chart} series=${series} legend ...${options} />`;
+    const series = runs.map((run, at) => ({ ...toSeries(run, data[at].metrics, line), name: run.name, colour: colour(run.number) }));
+    return hasValues(series) && html`<${Chart} series=${series} legend=${Boolean(options.wide)} ...${options} />`;
   })}
 </div>`;
 

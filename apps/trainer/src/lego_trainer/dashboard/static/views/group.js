@@ -55,7 +55,10 @@ function Column({ run, rollout }) {
     ${transcript.length > TURNS && html`<a href=${link(run, ["rollout", rollout.id], { turn: transcript[TURNS].number })}>${transcript.length - TURNS} more turns</a>`}`;
 }
 
-const gist = (call) => Object.values(call.arguments).filter((value) => typeof value === "string").join(" ").slice(0, 120);
+function gist({ name, kind, arguments: { description, ...rest } }) {
+  const texts = Object.values(rest).filter((value) => typeof value === "string");
+  return (kind === "other" ? [name, ...texts] : texts).join(" ").slice(0, 120);
+}
 
 const Step = ({ turn, href }) => html`
   <a href=${href}>${turn.number + 1}</a>

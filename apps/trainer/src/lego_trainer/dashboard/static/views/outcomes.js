@@ -46,8 +46,9 @@ function Groups({ run, data, steps }) {
   }));
   return html`
     <${Chart} title="Groups by rollouts solved" series=${byStep} stacked wide legend />
-    <${Chart} title="Groups with signal" note="Their rewards differ, so their advantages are not all zero." wide
-      series=${[steps.rate("With signal", "signal")]} format=${percent} range=${[0, 1]} />
+    ${data.config.algorithm !== '"rlef"' &&
+    html`<${Chart} title="Groups with signal" note="Their rewards differ, so their advantages are not all zero." wide
+      series=${[steps.rate("With signal", "signal")]} format=${percent} range=${[0, 1]} />`}
     <${Chart} title="Rollouts solved per group" note="Groups over the whole run, of every harness." series=${overall} stacked wide legend=${false} axis="Solved:" />`;
 }
 

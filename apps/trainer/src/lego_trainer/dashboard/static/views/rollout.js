@@ -35,11 +35,12 @@ function Page({ run, rollout, tab, query }) {
       : html`<${TABS.get(tab)} run=${run} rollout=${rollout} diffs=${rollout.diffs} query=${query} />`}`;
 }
 
-function training({ trained, split, state, reward, advantage }) {
+function training({ trained, split, state, reward, advantage, transcript }) {
   if (trained) return "yes";
   if (split !== "train") return "no: validation";
   if (state !== "counted") return state === "pending" ? "not yet" : `no: ${state}`;
-  return reward == null ? "no: unscored" : advantage === 0 ? "no: advantage 0" : "no: no update";
+  if (reward == null) return "no: unscored";
+  return advantage === 0 && !transcript.some((turn) => turn.credit) ? "no: advantage 0" : "no: the policy was not updated";
 }
 
 const facts = (run, rollout) => [

@@ -44,13 +44,18 @@ function Grid({ run, grid, query }) {
     </div>
     ${!tasks.length && html`<${Empty}>No task matches.<//>`}
     <${Paged} items=${tasks} size=${PAGE} query=${query}>
-      ${(page) => page.length > 0 && html`<div class="card task-grid ${page.some(({ visits }) => visits.length > 4) ? "long" : ""}">
-        ${page.map((task) => html`<${Task} run=${run} ...${task} id=${task.key} />`)}
-      </div>`}
+      ${(page) => page.length > 0 && html`<${Page} run=${run} tasks=${page} />`}
     <//>`;
 }
 
-const Task = ({ run, task, id, visits }) => html`<div class="task">
+function Page({ run, tasks }) {
+  const columns = Math.min(Math.max(...tasks.map(({ visits }) => visits.length)), MOST_VISITS);
+  return html`<div class="card task-grid ${columns > 4 ? "long" : ""}">
+    ${tasks.map(({ task, key, visits }) => html`<${Task} ...${{ run, task, visits, columns }} id=${key} />`)}
+  </div>`;
+}
+
+const Task = ({ run, task, id, visits, columns }) => html`<div class="task">
   <a href=${link(run, ["rollouts", "task", id])} title=${task} class=${run.pulse.flags[id] ? "excluded" : ""}>${task}</a>
   ${visits.length > MOST_VISITS && html`<small>+${visits.length - MOST_VISITS}</small>`}
   ${visits.slice(-MOST_VISITS).map(([step, solved, scored]) => {
@@ -58,4 +63,5 @@ const Task = ({ run, task, id, visits }) => html`<div class="task">
     return html`<a class="cell" style=${scored ? { "--tone": tone } : {}} title="Step ${step}: ${solved} of ${scored} solved"
       href=${link(run, ["group", "task", id], { step })}>${scored ? `${solved}/${scored}` : "–"}</a>`;
   })}
+  ${Array.from({ length: columns - visits.length }, () => html`<span class="cell" />`)}
 </div>`;
