@@ -48,7 +48,7 @@ def test_a_mistake_gets_one_line_that_names_it(tmp_path, text, message):
 def test_every_shipped_config_loads():
     root = Path(__file__).parents[3]
     configs = {path.stem: load_config(path, {}) for path in root.glob("recipes/*.toml")}
-    assert len(configs) == 4 and all(config.vllm.replicas for config in configs.values())
+    assert len(configs) == 5 and all(config.vllm.replicas for config in configs.values())
     paper = configs["paper-opencode"]
     assert (paper.rollout.harness, paper.loop.groups_per_step * paper.loop.group_size) == (("opencode",), 512)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from .collector import Collector
 from .config import RunConfig
-from .display import Display
+from .display import Display, status_line
 from .errors import RunError
 from .health import Health
 from .loop import Loop
@@ -18,7 +18,8 @@ from .workers import open_workers
 
 async def train(config: RunConfig) -> dict[str, Any]:
     """Train or resume, and return the summary."""
-    checked = await quick_check(config)
+    with status_line("Checking") as show:
+        checked = await quick_check(config, show)
     tasks, held_out = checked.curriculum, checked.held_out
     assert tasks
     try:

@@ -1,5 +1,6 @@
 """Opens a run's workers where the config says. What can fail quickly comes before torch is imported."""
 
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ async def open_workers(
     Without `learning` the model is served as it is. `checkpoint` is another run's, for a folder that has none.
     """
     tune_cpu_libraries()
+    print(f"Loading {config.model.name}, and starting the sandboxes and the engine", file=sys.stderr)
     async with AsyncExitStack() as stack:
         place: Place
         if config.ray.address:

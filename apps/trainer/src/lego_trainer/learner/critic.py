@@ -25,6 +25,8 @@ from .world import World
 
 _HEAD_GAIN = 10.0
 """The head starts from nothing, and the rest is pretrained. Under Adam, a gain is a learning rate as much higher."""
+_MOMENTUM = 0.5
+"""The targets rise as the policy learns. With AdamW's usual 0.9, the values overshoot and then trail by many steps."""
 
 
 class ValueModel(Policy):
@@ -52,7 +54,7 @@ class Critic:
         self._config, self._world, settings = config, world, config.rlef
         self.model = ValueModel.read(config.model, config.seed)
         own = {"lr": settings.value_lr or config.learner.lr, "max_grad_norm": settings.value_max_grad_norm}
-        self._weights = Weights(self.model, config.learner.model_copy(update=own), world)
+        self._weights = Weights(self.model, config.learner.model_copy(update=own), world, _MOMENTUM)
         self._passes = Passes(self.model, config, world, memory, replay=False)
 
     def update(self, rows: Sequence[Trace], returns: Sequence[Floats]) -> tuple[list[Floats], dict[str, float]]:

@@ -18,7 +18,7 @@ from .world import World
 class Weights:
     """Takes a policy as it was read, then places and checks it."""
 
-    def __init__(self, policy: Policy, config: LearnerConfig, world: World) -> None:
+    def __init__(self, policy: Policy, config: LearnerConfig, world: World, momentum: float = 0.9) -> None:
         self._policy, self._config, self._world = policy, config, world
         if world.distributed:
             _shard(policy, world, config.offload_optimizer)
@@ -30,7 +30,11 @@ class Weights:
         self.parameters: dict[str, Tensor] = dict(policy.model.named_parameters())
         if self.masters:
             self.optimizer = torch.optim.AdamW(
-                self.masters.values(), lr=config.lr, weight_decay=config.weight_decay, fused=True
+                self.masters.values(),
+                lr=config.lr,
+                betas=(momentum, 0.999),
+                weight_decay=config.weight_decay,
+                fused=True,
             )
 
     def gradient_norm(self) -> float:

@@ -19,16 +19,15 @@ _log = logging.getLogger(__name__)
 
 async def check(config: RunConfig, sample: int, show: Callable[[str], None]) -> list[Finding]:
     """All of them, whatever fails. `sample` tasks of each split get real trials, and `show` hears what is under way."""
-    subject = Subject(config, sample)
+    subject = Subject(config, sample, show)
     for each in (*_WITHOUT_TORCH, *_QUICK, *_SLOW):
-        show(each.__name__.replace("_", " "))
         await subject.run(each)
     return subject.findings
 
 
-async def quick_check(config: RunConfig) -> Subject:
+async def quick_check(config: RunConfig, show: Callable[[str], None]) -> Subject:
     """The part that starts no sandbox. Raises with every problem of the first stage that has any."""
-    subject = Subject(config, sample=0)
+    subject = Subject(config, 0, show)
     for stage in (_WITHOUT_TORCH, _QUICK):
         for each in stage:
             await subject.run(each)

@@ -42,6 +42,7 @@ class Subject:
     config: RunConfig
     sample: int
     """Tasks of each split that get real trials. With 0, only what is quick is done."""
+    show: Callable[[str], None]
     findings: list[Finding] = field(default_factory=list)
     curriculum: Curriculum | None = None
     training: list[Task] = field(default_factory=list)
@@ -64,6 +65,7 @@ class Subject:
 
     async def run(self, check: Check) -> None:
         self._check, before = check.__name__.replace("_", " "), len(self.findings)
+        self.show(self._check)
         try:
             with self.noting():
                 summary = await check(self)
