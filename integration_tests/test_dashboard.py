@@ -17,6 +17,9 @@ from lego_proxy import Message
 from lego_trainer.review.index import Index
 from lego_trainer.review.run import StoredRun
 from lego_trainer.review.summaries import key_of
+from lego_trainer.store import RunFolder
+
+expect.set_options(timeout=60_000)
 
 MARKUP = '"><img src=x onerror=window.hacked=1><script>window.hacked=1<' + "/script><marquee>"
 TASK = key_of(MARKUP)
@@ -130,6 +133,21 @@ def test_an_aggregate_leads_to_just_the_rollouts_that_it_counts(page, url):
     expect(page.locator("h2")).to_have_text("Step 2")
 
 
+def test_an_open_page_follows_new_steps_and_a_resume_that_takes_some_back(page, tmp_path):
+    writer = RunWriter(tmp_path).steps([1])
+    with dashboard(tmp_path) as url:
+        points = (
+            visit(page, f"{url}#/{tmp_path.name}/outcomes")
+            .get_by_role("figure", name="Groups with signal")
+            .locator("circle")
+        )
+        writer.steps([2, 3])
+        expect(points).to_have_count(3)
+        RunFolder(tmp_path, 2).rewind(2)
+        expect(points).to_have_count(2)
+    expect(page.locator(".banner")).to_contain_text("The server has stopped")
+
+
 def test_a_run_that_was_only_evaluated_opens(page, url):
     for view in ("curves", "outcomes", "tasks", "behaviour", "rollouts", "rollout/val-000000-0000"):
         assert visit(page, f"{url}#/evaluation/{view}").locator("main .card").count(), view
@@ -137,10 +155,13 @@ def test_a_run_that_was_only_evaluated_opens(page, url):
 
 def test_a_flag_reaches_the_exclusion_list_and_can_be_taken_back(page, url, run):
     visit(page, f"{url}#/run/group/group/0").get_by_text("Flag task").click()
+    page.get_by_text("Exclude from training").click()
+    expect(page.locator(".flag")).to_contain_text("cannot hold this task's name")
+    visit(page, f"{url}#/run/rollouts/task/{key_of('task-1')}").get_by_text("Flag task").click()
     page.get_by_label("Reason").fill("<b>flaky</b>")
     page.get_by_text("Exclude from training").click()
     expect(page.locator(".flag")).to_contain_text("flagged: <b>flaky</b>")
-    assert read_exclusions(run / "excluded.txt") == [MARKUP]
+    assert read_exclusions(run / "excluded.txt") == ["task-1"]
     page.get_by_text("Remove flag").click()
     expect(page.get_by_text("Flag task")).to_be_visible()
     assert read_exclusions(run / "excluded.txt") == []
@@ -169,7 +190,7 @@ def test_another_sites_page_neither_reads_nor_flags_even_with_the_address(browse
 
 
 def test_the_server_wants_its_secret_and_its_own_origin(url):
-    root, flag = urlsplit(url).path, json.dumps({"task": TASK, "flagged": False})
+    root, flag = urlsplit(url).path, json.dumps({"task": key_of("task-1"), "flagged": False})
     assert urlsplit(url).hostname == "127.0.0.1"
     for path in ("/", "/api/runs.json", "/wrong/api/runs.json", f"{root[:-2]}/api/runs.json", "/%ff%00/"):
         assert request(url, path)[0] == 403

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import SetupError
-from . import Report, printable
-from .screen import count
+from . import Report, count, printable
 from .words import refuse_unknown
 
 if TYPE_CHECKING:

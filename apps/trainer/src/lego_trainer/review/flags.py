@@ -3,6 +3,7 @@
 import codecs
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,7 +36,7 @@ def read_flags(run: StoredRun) -> dict[str, Json]:
 
 
 def set_flag(run: StoredRun, task: str, flagged: bool, note: str = "") -> None:
-    if "#" in task or not task.isprintable() or task != task.strip():
+    if not _reads_back(task):
         raise SetupError("an exclusion list cannot hold this task's name; rename or remove the task's folder")
     path = exclusion_list(run)
     if path.is_symlink() or (path.exists() and not path.is_file()):
@@ -54,9 +55,21 @@ def set_flag(run: StoredRun, task: str, flagged: bool, note: str = "") -> None:
             path.chmod(mode & 0o777)
 
 
+def _reads_back(task: str) -> bool:
+    """By the trainer's own reader: a line that it refuses would stop a live run."""
+    from lego_data import TaskError, read_exclusions  # Slow to import, and few visits set a flag.
+
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_text(task, encoding="utf-8", errors="replace")
+        try:
+            return read_exclusions(Path(file.name)) == [task]
+        except TaskError:
+            return False
+
+
 def _split(line: bytes) -> tuple[str, str]:
     task, _, comment = line.decode("utf-8-sig", errors="replace").partition("#")
-    return task.strip().lower(), comment.strip()
+    return task.strip().rstrip("/").rpartition("/")[2].lower(), comment.strip()
 
 
 def _is_ours(comment: str) -> bool:

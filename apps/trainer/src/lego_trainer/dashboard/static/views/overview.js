@@ -24,10 +24,10 @@ function Figures({ run, metrics }) {
   const [last, val] = [trained.at(-1), validated.at(-1)];
   const total = (...keys) => sum(metrics.flatMap((each) => keys.map((key) => each[key] ?? 0)));
   const rollouts = total("rollouts", "val_rollouts");
-  const since = (lines, key) => `${percent(lines[0][key])} at step ${lines[0].step}`;
+  const since = (lines, key) => `${lines.length > 1 ? `from ${percent(lines[0][key])} ` : ""}at step ${lines[0].step}`;
   const figures = [
-    val && ["Held-out solve rate", percent(val.val_reward), `from ${since(validated, "val_reward")}`, stepLink(run, val.step, { split: "val" })],
-    last && ["Training solve rate", percent(last.reward), `from ${since(trained, "reward")}`, stepLink(run, last.step, { split: "train" })],
+    val && ["Held-out solve rate", percent(val.val_reward), since(validated, "val_reward"), stepLink(run, val.step, { split: "val" })],
+    last && ["Training solve rate", percent(last.reward), since(trained, "reward"), stepLink(run, last.step, { split: "train" })],
     last && ["Probability agreement", precise(last.pearson), `trainer and sampler, at lag ${last.lag}`, link(run, ["agreement"])],
     ["Rollouts", count(rollouts), `${count(rollouts - total("scored", "val_scored"))} unscored, in ${duration(total("seconds", "val_seconds"))}`, link(run, ["outcomes"])],
   ];
