@@ -174,3 +174,11 @@ def test_without_a_daemon_it_says_what_to_do(tmp_path, address, message):
 def test_nydus_images_are_refused_where_the_snapshotter_is_not_active(docker):
     with pytest.raises(SandboxError, match="not the Nydus snapshotter"):
         asyncio.run(docker.backend(nydus_registry="127.0.0.1:1").__aenter__())
+
+
+def test_a_set_up_that_writes_to_a_volume_fails_since_a_commit_would_lose_its_work(docker, context):
+    folder = context("WORKDIR /app", "RUN echo secret > later", "VOLUME /app")
+    with pytest.raises(SandboxError, match=r"Read-only.*VOLUME /app"):
+        docker.sh("cat later", image=folder, setup="test ! -e later || rm later")
+    assert docker.sh("cat /copy", image=folder, setup="cp later /copy").output == "secret\n"
+    assert "lego-setup" not in docker.docker("volume", "ls")

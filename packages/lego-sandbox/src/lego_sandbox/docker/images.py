@@ -50,6 +50,9 @@ class Images:
         if found := await self._inspect(f"{REPOSITORY}:{tag}"):
             return found
         daemon, name = self._daemon, f"lego-setup-{secrets.token_hex(6)}"
+        # A commit leaves volumes out. Read-only, they make a script fail whose work would otherwise be lost unnoticed.
+        volumes = {f"{name}-{number}": path for number, path in enumerate(image.defaults.volumes)}
+        mounts = [{"Type": "volume", "Source": v, "Target": path, "ReadOnly": True} for v, path in volumes.items()]
         container = {
             "Image": image.id,
             "Entrypoint": ["sh", "-c", spec.setup],
@@ -57,7 +60,7 @@ class Images:
             "User": "0:0",
             "WorkingDir": spec.workdir or image.defaults.workdir,
             "Labels": self._labels,
-            "HostConfig": confinement(network=False),
+            "HostConfig": confinement(network=False) | {"Mounts": mounts},
         }
         async with self._builds:
             try:
@@ -65,12 +68,16 @@ class Images:
                 await daemon.call("POST", f"/containers/{name}/start")
                 ended = await asyncio.wait_for(daemon.call("POST", f"/containers/{name}/wait"), spec.build_timeout)
                 if ended["StatusCode"]:
-                    raise SandboxError(f"setting up {spec.image} failed: {(await daemon.logs(name)).strip()[-1000:]}")
+                    output = (await daemon.logs(name)).strip()[-1000:]
+                    hint = f"; if it must write there, remove VOLUME {' '.join(volumes.values())} from the image"
+                    raise SandboxError(f"setting up {spec.image} failed: {output}{hint * bool(volumes)}")
                 await daemon.call("POST", "/commit", {}, container=name, repo=REPOSITORY, tag=tag, pause="false")
             except TimeoutError:
                 raise SandboxError(f"setting up {spec.image} took over {spec.build_timeout:g} s") from None
             finally:
                 await daemon.call("DELETE", f"/containers/{name}", force="1", v="1")
+                for volume in volumes:
+                    await daemon.call("DELETE", f"/volumes/{volume}")
         return await self._require(f"{REPOSITORY}:{tag}")
 
     async def _inspect(self, name: str) -> dict[str, Any] | None:
