@@ -186,6 +186,7 @@ def test_it_installs_from_our_files_alone(site, environment, name, way):
 def try_out(environment, name):
     if name == "lego-trainer":
         assert "demo" in environment.run(environment.folder / "bin/lego-rl", "--help").stdout
+        assert "mine" in environment.run(environment.folder / "bin/lego-data", "--help").stdout
         environment.run("python", "-c", "import lego_trainer.train")
         return
     examples = blocks((ROOT / "packages" / name / "README.md").read_text(), "python")
@@ -199,6 +200,16 @@ def try_out(environment, name):
         if name == "lego-verifier" and "lego_sandbox" in example:
             install(environment, "lego-sandbox", "uv-wheel")
         environment.run("python", "-c", example)
+
+
+@pytest.mark.skipif(FROM_EMPTY, reason="it would install torch once more")
+@pytest.mark.parametrize("installer", ["pip", "uv pip"])
+def test_an_extra_is_asked_for_before_the_url(environment, installer):
+    requirement = re.search(r'`("lego-gspo\[.*?")`', (ROOT / "docs/install.md").read_text())[1]
+    environment.provide("lego-gspo")
+    refused = environment.shell(f"{installer} install {requirement}", check=False)
+    assert refused.returncode and "transformers" in refused.stderr  # There is no index to get it from.
+    assert not environment.looked_up_by_pip()
 
 
 @pytest.mark.skipif(FROM_EMPTY, reason="the installer would ask a real index for our names")

@@ -1,14 +1,19 @@
 """The same run on Ray: one that the command starts, and a cluster on this machine that shrinks to two nodes."""
 
+import asyncio
 import os
 import random
 import secrets
 import signal
 import time
+from contextlib import AsyncExitStack
 
 import psutil
 import pytest
 from test_faults import kill_all, sandbox_processes
+
+from lego_trainer.cluster.connection import connect
+from lego_trainer.config import load_config
 
 
 def titled(title, parent):
@@ -54,6 +59,21 @@ def cluster(monkeypatch):
     nodes.add_node(num_cpus=2, include_dashboard=False, object_store_memory=1 << 28, _system_config=quick)
     yield nodes
     nodes.shutdown()
+
+
+def test_a_worker_on_a_joined_cluster_has_the_trainers_key_for_vllm(coin, cluster, monkeypatch):
+    from lego_trainer.cluster.actors import RayWorker  # It imports Ray, which must see the fixture's variables.
+
+    class Reader(AsyncExitStack):
+        async def key(self):
+            return os.environ.get("VLLM_API_KEY")
+
+    async def ask():
+        return await (await RayWorker.start("reader", {}, Reader)).call("key")
+
+    monkeypatch.setenv("VLLM_API_KEY", "set after the node began")
+    with connect(load_config(coin.config, {"ray.address": cluster.address})):
+        assert asyncio.run(ask()) == "set after the node began"
 
 
 def test_a_cluster_with_two_ranks_survives_the_loss_of_each_part(coin, cluster):
