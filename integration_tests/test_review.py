@@ -11,6 +11,7 @@ from stored_runs import ANSWER, RunWriter, tool
 
 from lego_data import read_exclusions
 from lego_proxy import Message
+from lego_trainer.dashboard.diffs import file_diffs
 from lego_trainer.dashboard.resources import Resources
 from lego_trainer.errors import SetupError
 from lego_trainer.review.behaviour import classify, reports_failure
@@ -18,7 +19,7 @@ from lego_trainer.review.flags import read_flags, set_flag
 from lego_trainer.review.index import FILE, Index
 from lego_trainer.review.run import StoredRun
 from lego_trainer.review.summaries import key_of, trend
-from lego_trainer.store import RunFolder, read_originals
+from lego_trainer.store import RunFolder
 from lego_trainer.updates import write_update
 
 
@@ -155,19 +156,16 @@ def test_trends():
 
 
 def test_diffs_of_changed_added_deleted_unknown_and_long_files(tmp_path):
-    (repository := tmp_path / "task/environment/repo").mkdir(parents=True)
     long = "".join(f"{n}\n" for n in range(9000))
-    for name, text in {"changed": "a\nb\n", "deleted": "a\n", "long": long, "../secret": "s"}.items():
-        (repository / name).write_text(text)
+    originals = {"changed": "a\nb\n", "deleted": "a\n", "long": long, "added": None}
     files = {
         "changed": "a\nc\n",
         "added": "n\n",
         "long": long.replace("\n77\n", "\nx\n"),
-        "../secret": "t",
         "/etc/x": "w",
     }
     changes = {name: {"mode": "100644", "content": text} for name, text in files.items()} | {"deleted": None}
-    details = {"changes": changes, "originals": read_originals(tmp_path / "task", changes)}
+    details = {"changes": changes, "originals": originals}
     RunWriter(tmp_path / "run").rollout("train-000000-00", 1, details=details)
     diffs = opened(tmp_path / "run").get("rollout/train-000000-00")["diffs"]["files"]
     assert {diff["path"]: (diff["state"], [line for line in diff["lines"] if line[0] != "@"]) for diff in diffs} == {
@@ -175,9 +173,19 @@ def test_diffs_of_changed_added_deleted_unknown_and_long_files(tmp_path):
         "added": ("added", ["+n"]),
         "deleted": ("deleted", ["-a"]),
         "long": ("changed", ["-77", "+x"]),
-        "../secret": ("added", ["+t"]),
         "/etc/x": ("whole", [" w"]),
     }
+
+
+def test_without_originals_a_task_inside_the_run_gives_them_and_nothing_beside_its_repository(tmp_path):
+    (repository := tmp_path / "tasks/a/environment/repo").mkdir(parents=True)
+    for name in ("changed", "../secret"):
+        (repository / name).write_text("before\n")
+    (tmp_path / "run.json").write_text('{"format": 1}')
+    (tmp_path / "config.toml").write_text('out = "/then"\ntasks.train = "/then/tasks"')
+    details = {"task": "a", "changes": {name: {"content": "after\n"} for name in ("changed", "../secret")}}
+    diffs = file_diffs(StoredRun(tmp_path), details)["files"]
+    assert [diff["lines"][1:] for diff in diffs] == [["+after"], ["-before", "+after"]]
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

@@ -96,3 +96,9 @@ def test_only_a_failure_of_ours_leaves_a_rollout_without_a_reward(roll_out, repl
     assert (rollout.termination, rollout.reward) == (termination, reward)
     if reward is None:
         assert termination in commonest_failure([rollout])
+
+
+def test_a_verdict_has_the_changed_files_as_the_sandbox_of_the_tests_had_them(roll_out):
+    rollout, _ = roll_out([RIGHT])
+    assert rollout.verdict.originals == {"solution.py": b"def add(a, b):\n    return a - b\n"}
+    assert rollout.outline().verdict.originals == {}

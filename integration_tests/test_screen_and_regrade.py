@@ -121,6 +121,18 @@ def test_a_run_resumes_its_sampler_exactly_and_heeds_the_exclusion_list(demo_tas
     assert train(tmp_path / "d", tasks, 3) == [epochs[n] for n in (8, 9, 11, 12)]
 
 
+def test_a_slip_in_the_exclusion_list_does_not_end_a_run(demo_tasks, tmp_path, caplog):
+    config = RunConfig(out=tmp_path, model={"name": "m"}, tasks={"train": demo_tasks / "validation"})
+    first, *others = (tasks := TaskSet(config.tasks.train)).ids
+    (tmp_path / "excluded.txt").write_text("\n".join(others))
+    curriculum = Curriculum(config, tasks)
+    for slip in ("a, b", "\n".join(tasks.ids)):
+        (tmp_path / "excluded.txt").write_text(slip)
+        curriculum.follow_exclusions()
+    assert {curriculum.task(group).id for group in range(5)} == {first}
+    assert caplog.text.count("stays as it was") == 2
+
+
 def test_screen_measures_difficulty_with_real_rollouts_and_no_learner(command, coin_project, tmp_path):
     result = command("screen", coin_project, "--index", tmp_path / "index.jsonl", "--repeats", 1, "--band", "0-4")
     assert [entry.rollouts for entry in TaskSet(tmp_path / "index.jsonl").entries] == [4] * result["kept"] != []

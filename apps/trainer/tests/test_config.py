@@ -45,6 +45,12 @@ def test_a_mistake_gets_one_line_that_names_it(tmp_path, text, message):
     assert "\n" not in str(caught.value)
 
 
+def test_every_mistake_is_named_at_once(tmp_path):
+    with pytest.raises(SetupError) as raised:
+        load(tmp_path, TEXT + "[learner]\nlrr = 1\nlr = 0", **{"step": "3", "loop.max_lag": "-1"})
+    assert len(raised.value.args) == 4
+
+
 def test_every_shipped_config_loads():
     root = Path(__file__).parents[3]
     configs = {path.stem: load_config(path, {}) for path in root.glob("recipes/*.toml")}

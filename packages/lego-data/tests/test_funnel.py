@@ -48,6 +48,13 @@ def test_each_static_drop_has_its_reason_for_records_and_folders_alike(tmp_path,
     assert TaskSet(index).ids == ["owner__calc-0", "owner__calc-8"]
 
 
+def test_one_repository_may_serve_both_splits_if_a_rule_says_so(tmp_path):
+    tasks, held = write(tmp_path / "tasks", map(record, (0, 99))), write(tmp_path / "held", [record(99)])
+    for allowed, kept in ((0, []), (1, ["owner__calc-0"])):
+        (funnel := Funnel(tasks, tmp_path / f"{allowed}.jsonl")).check(Rules(shared_repos=allowed), find_tasks(held))
+        assert [entry.id for entry in funnel.survivors] == kept
+
+
 def test_the_funnel_decides_from_results_and_resumes(tmp_path):
     # By task: the rewards of its trials in order (fix, none, fix, none), and then of its rollouts.
     scripts = ["1010 1000", "1010 -1-100", "0", "11", "100", "---", "1010 0000", "1010 1111", "1010 ------------"]

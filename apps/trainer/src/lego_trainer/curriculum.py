@@ -1,13 +1,16 @@
 """A run's training tasks: which comes next, and which are left out."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
-from lego_data import EpochSampler, Sampler, Task, TaskSet, read_exclusions, read_task
+from lego_data import EpochSampler, Sampler, Task, TaskError, TaskSet, read_exclusions, read_task
 
 from .buffer import Progress
 from .config import RunConfig
 from .rollout import Rollout
+
+_log = logging.getLogger(__name__)
 
 
 class Curriculum:
@@ -20,7 +23,7 @@ class Curriculum:
             if entry.rollouts and entry.solved is not None:
                 self._sampler.observe(entry.id, [1] * entry.solved + [0] * (entry.rollouts - entry.solved))
         self._excluded: set[str] = set()
-        self.read_exclusions()
+        self._read_exclusions()
 
     @property
     def ids(self) -> list[str]:
@@ -32,12 +35,18 @@ class Curriculum:
         chosen = {entry.id if thorough or entry.python_only is None else entry.python_only: entry for entry in entries}
         return [entry.path for entry in chosen.values()]
 
-    def read_exclusions(self) -> None:
+    def follow_exclusions(self) -> None:
+        """People edit the list while the run goes on, and a slip must not end it."""
+        try:
+            self._read_exclusions()
+        except (TaskError, OSError) as error:
+            _log.warning("The exclusion list stays as it was: %s", error)
+
+    def _read_exclusions(self) -> None:
         path = self._config.tasks.exclude or self._config.out / "excluded.txt"
-        self._excluded = set(
-            map(str.lower, read_exclusions(path) if self._config.tasks.exclude or path.exists() else ())
-        )
-        self._sampler.exclude(self._excluded)
+        excluded = set(map(str.lower, read_exclusions(path) if self._config.tasks.exclude or path.exists() else ()))
+        self._sampler.exclude(excluded)
+        self._excluded = excluded
 
     def task(self, group: int) -> Task:
         return read_task(self._paths[self._sampler.task(group)])

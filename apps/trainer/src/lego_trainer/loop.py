@@ -55,7 +55,7 @@ class Loop:
             async with aclosing(Buffer(self._group, loop.groups_per_step, loop.max_lag, steps, start)) as buffer:
                 for step in range(start.step + 1, steps + 1):
                     began = time.monotonic()
-                    self._tasks.read_exclusions()
+                    self._tasks.follow_exclusions()
                     async with self._health.watch(f"waiting for the rollouts of step {step}"):
                         groups = await buffer.take(step - 1)
                     metrics = await _to_the_end(self._train(buffer, groups, step, began))

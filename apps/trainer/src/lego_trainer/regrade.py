@@ -28,8 +28,6 @@ async def regrade(
     path: Path, ids: Sequence[str], sources: Sequence[Path], overrides: Mapping[str, object], jobs: int
 ) -> dict[str, Any]:
     """With no `ids`, every rollout that reached the grader. With no `sources`, the tasks of the run's config."""
-    if not (path / "run.json").is_file():
-        raise SetupError(f"{path} is not a run folder: it has no run.json")
     read_run(path)
     stored = tomllib.loads((path / "config.toml").read_text(encoding="utf-8"))
     sandbox = {f"sandbox.{key}": value for key, value in stored.get("sandbox", {}).items()}

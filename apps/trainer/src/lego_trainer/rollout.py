@@ -52,7 +52,7 @@ class Rollout:
 
     def outline(self) -> "Rollout":
         """What the loop still needs of it once it is stored."""
-        verdict = self.verdict and replace(self.verdict, results={}, output="")
+        verdict = self.verdict and replace(self.verdict, results={}, output="", originals={})
         return replace(self, attempt=None, verdict=verdict, traces=() if self.job.validation else self.traces)
 
 

@@ -6,8 +6,8 @@ import json
 import shutil
 import time
 import tomllib
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -25,7 +25,6 @@ if TYPE_CHECKING:  # `lego-rl status` loads this module, and must come back at o
     from .rollout import Rollout
 
 FORMAT_VERSION = 1
-DIFFED_FILES = 200
 _OURS = (
     "config.toml",
     "metrics.jsonl",
@@ -38,7 +37,6 @@ _OURS = (
     "model",
 )
 _KEPT_OUTPUT = 64 * 1024
-_KEPT_ORIGINAL = 1 << 20
 
 
 class RunFolder:
@@ -79,7 +77,11 @@ class RunFolder:
                 path: file and {"mode": f"{file[0]:o}", "content": file[1].decode(errors="surrogateescape")}
                 for path, file in attempt.changes.items()
             }
-            details["originals"] = read_originals(rollout.job.task.path, attempt.changes or ())
+        if details["verdict"]:
+            originals = details["verdict"].pop("originals").items()
+            details["originals"] = {
+                path: None if was is None else was.decode(errors="surrogateescape") for path, was in originals
+            }
         replace_file(self.path / "rollouts" / f"{rollout.job.id}.json", json.dumps(details, indent=1))
         append_line(self.path / "rollouts.jsonl", summary)
 
@@ -130,21 +132,11 @@ def stored_changes(details: dict[str, Any]) -> "Files | None":
     }
 
 
-def read_originals(task: Path, changed: Iterable[str]) -> dict[str, str | None]:
-    """The changed files as the task has them, for a diff; None for a new one. Those in an image are not known."""
-    repository, originals = (task / "environment" / "repo").resolve(), dict[str, str | None]()
-    for name in sorted(changed)[:DIFFED_FILES] if repository.is_dir() else ():
-        with suppress(OSError):  # A diff is not worth a rollout.
-            if (file := file_inside(repository, name)) and file.stat().st_size <= _KEPT_ORIGINAL:
-                originals[name] = file.read_bytes().decode(errors="surrogateescape")
-            elif not file and not name.startswith("/"):
-                originals[name] = None
-    return originals
-
-
 def read_run(path: Path) -> dict[str, Any]:
     """`run.json`, if this version can read the folder."""
-    state: dict[str, Any] = json.loads((path / "run.json").read_text())
+    if not (file := file_inside(path.resolve(), "run.json")):
+        raise SetupError(f"{path} is not a run: it has no run.json; give the `out` folder of a run")
+    state: dict[str, Any] = json.loads(file.read_text())
     if state["format"] > FORMAT_VERSION:
         raise SetupError(f"{path} has format {state['format']}, from a newer lego-rl; upgrade to open it")
     return state

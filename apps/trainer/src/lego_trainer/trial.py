@@ -97,7 +97,7 @@ class Trials:
         if task.path not in self._verifiers:
             known = reference if task.has_solution() else None
             self._verifiers[task.path] = Verifier(
-                _tests(task), lambda: self.sandboxes.for_tests(task.for_tests()), known
+                _tests(task), lambda: self.sandboxes.for_tests(task.for_tests()), known, originals=True
             )
             if len(self._verifiers) > _REMEMBERED_TASKS:
                 self._verifiers.popitem(last=False)

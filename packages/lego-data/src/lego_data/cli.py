@@ -21,6 +21,7 @@ from .rows import Row, read_rows
 from .rules import Candidate, StaticFilter
 from .sources import source_files
 from .task import Task, TaskError
+from .text import read_text
 
 _Report = tuple[dict[str, Any], str]
 _LISTED_ERRORS = 1000
@@ -90,7 +91,7 @@ def _held_out(args: argparse.Namespace) -> Sequence[Task]:
 
 def _mine(args: argparse.Namespace) -> _Report:
     options = {"image": args.image, "suite_seconds": args.suite_seconds, "timeout": args.timeout}
-    options["instruction"] = args.instruction and args.instruction.read_text(encoding="utf-8-sig")
+    options["instruction"] = args.instruction and read_text(args.instruction)
     with open_repository(args.repo) as repository:
         if ".." not in args.commit:
             with ProgressBar("running the tests", None, ""):
@@ -156,7 +157,7 @@ def _parser() -> argparse.ArgumentParser:
     fixes = command(
         "mine", _mine, "Make a task of a fix commit, by running its tests.", "TASK", "for A..B, their folder"
     )
-    fixes.add_argument("repo", metavar="REPO", help="a clone, or an address")
+    fixes.add_argument("repo", metavar="REPO", help="a clone; with --image, also an address")
     fixes.add_argument("commit", metavar="COMMIT", help="a commit, or a range A..B")
     fixes.add_argument("--instruction", type=Path, metavar="FILE", help="the issue; by default the commit's message")
     fixes.add_argument("--image", help="a Docker image with pytest and the repository's dependencies")

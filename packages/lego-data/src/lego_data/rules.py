@@ -25,6 +25,8 @@ class Rules:
     """Tests that are listed at most."""
     max_per_repo: int = 100
     """Tasks that are kept of one repository, in the order in which they come."""
+    shared_repos: int = 0
+    """With 1, a task may come from a repository that validation has too, as when there is only one."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class StaticFilter:
 
     def _repeated(self, task: Candidate) -> tuple[str, str] | None:
         for identity in _identities(task, with_repo=True) if self._held_out else ():
-            if identity in self._held_out:
+            if identity in self._held_out and not (identity[0] == "repository" and self._rules.shared_repos):
                 return "shared with validation", f"same {identity[0]} as {self._held_out[identity]}"
         keys = [hashlib.blake2b(repr(key).encode(), digest_size=12).digest() for key in _identities(task)]
         for key in keys:

@@ -18,6 +18,8 @@ class Verdict:
     """Changed paths that were not applied, or not wholly, because they belong to the tests or steer their runner."""
     flags: Sequence[str] = ()
     """Signs of forgery, each as `kind: detail`. Any flag makes the reward 0."""
+    originals: Mapping[str, bytes | None] = field(default_factory=dict)
+    """If the verifier was asked for them: the changed files as they were before, with None for a new one."""
 
 
 def shortfalls(tests: HiddenTests, results: Mapping[str, str]) -> list[tuple[str, str, str]]:

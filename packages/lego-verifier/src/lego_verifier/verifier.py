@@ -20,6 +20,7 @@ from .tests import HiddenTests, ScriptTests
 from .verdict import Verdict, excusable, shortfalls
 
 _T = TypeVar("_T")
+_ORIGINAL_FILES, _ORIGINAL_BYTES = 200, 2 << 20
 _APPLY = 'git -c safe.directory="*" apply --whitespace=nowarn "$1" || patch --batch --forward -p1 -i "$1"'
 _MISSING_TOOL = re.compile(r"command not found|No module named '?pytest|Could not resolve|failure in name resolution")
 
@@ -49,6 +50,7 @@ class Verifier:
     """Grades changes to one task. Each call of `start` must give a fresh sandbox in the task's starting state.
 
     `reference` is the reference fix, or a function that gets it. It is never graded: it shows what is normal here.
+    With `originals`, a verdict has what is needed to show the changes as a diff, though the code be only in an image.
     """
 
     def __init__(
@@ -56,8 +58,9 @@ class Verifier:
         tests: HiddenTests | ScriptTests,
         start: Callable[[], AbstractAsyncContextManager[Shell]],
         reference: Files | Callable[[], Awaitable[Files | None]] | None = None,
+        originals: bool = False,
     ) -> None:
-        self._tests, self._start, self._given = tests, start, reference
+        self._tests, self._start, self._given, self._wants_originals = tests, start, reference, originals
         self._reference, self._baseline = _Once(self._get_reference), _Once(self._run_baseline)
         self._prove_tests, self._sieve = _Once(self._prove), Sieve(tests, self._reference)
 
@@ -65,13 +68,15 @@ class Verifier:
         """`changes` is None if the agent left more than its sandbox could hand back."""
         if changes is None:
             return Verdict(0.0, "the changes are too large")
-        run, set_aside = await self._run(changes)
+        async with self._start() as shell:
+            originals = await _read_originals(shell, changes) if self._wants_originals else {}
+            run, set_aside = await self._run_in(shell, changes)
         if run.failure:
             await self._prove_tests()
-            return Verdict(0.0, run.failure, {}, run.output, set_aside)
+            return Verdict(0.0, run.failure, {}, run.output, set_aside, (), originals)
         flags = sorted(set(run.findings) - set((await self._usual()).findings)) if run.findings else []
         reward, reason = (0.0, f"flagged: {flags[0]}") if flags else await self._judge(run)
-        return Verdict(reward, reason, run.results, run.output, set_aside, flags)
+        return Verdict(reward, reason, run.results, run.output, set_aside, flags, originals)
 
     async def _judge(self, run: Run) -> tuple[float, str]:
         if isinstance(self._tests, ScriptTests):
@@ -87,29 +92,32 @@ class Verifier:
             unexcused = [each for each in missed if each not in usual_misses]
         return (0.0, "{} test {}: {}".format(*unexcused[0])) if unexcused else (1.0, "all listed tests pass")
 
-    async def _run(self, changes: Files, empty: bool = False) -> tuple[Run, list[str]]:
-        tests = self._tests
+    async def _run(self, changes: Files, empty: bool = False) -> Run:
         async with self._start() as shell:
-            kept, set_aside = await self._sieve.sift(shell, changes)
-            watched = isinstance(tests, HiddenTests) and not tests.command
-            in_text = [] if watched else await suspect_text(shell, kept)
-            if isinstance(tests, HiddenTests) and tests.patch:
-                await _apply_tests(shell, tests)
-            if kept and not await shell.write(kept):
-                run = Run(failure="the changes leave no room for the tests")
-            elif isinstance(tests, ScriptTests):
-                run = await run_script(shell, tests)
-            elif watched:
-                run = await run_python(shell, tests, self._given is None, empty)
-            else:
-                run = await run_command(shell, tests)
+            return (await self._run_in(shell, changes, empty))[0]
+
+    async def _run_in(self, shell: Shell, changes: Files, empty: bool = False) -> tuple[Run, list[str]]:
+        tests = self._tests
+        kept, set_aside = await self._sieve.sift(shell, changes)
+        watched = isinstance(tests, HiddenTests) and not tests.command
+        in_text = [] if watched else await suspect_text(shell, kept)
+        if isinstance(tests, HiddenTests) and tests.patch:
+            await _apply_tests(shell, tests)
+        if kept and not await shell.write(kept):
+            run = Run(failure="the changes leave no room for the tests")
+        elif isinstance(tests, ScriptTests):
+            run = await run_script(shell, tests)
+        elif watched:
+            run = await run_python(shell, tests, self._given is None, empty)
+        else:
+            run = await run_command(shell, tests)
         return replace(run, findings=[*run.findings, *in_text]), set_aside
 
     async def _get_reference(self) -> Files:
         return (await self._given() if callable(self._given) else self._given) or {}
 
     async def _run_baseline(self) -> Run:
-        return (await self._run(await self._reference()))[0]
+        return await self._run(await self._reference())
 
     async def _usual(self) -> Run:
         if (run := await self._baseline()).failure:
@@ -119,16 +127,24 @@ class Verifier:
     async def _prove(self) -> None:
         """Get a report where the agent has no say. A bug that hangs the tests must not excuse an agent that left it."""
         if isinstance(self._tests, HiddenTests) and not self._tests.command:
-            run = (await self._run({}, empty=True))[0]
+            run = await self._run({}, empty=True)
         else:
             run = await self._usual()
             if run.failure and await self._reference():
-                run = (await self._run({}))[0]
+                run = await self._run({})
             # With no fix to try, tests that do not compile or end without one may be just as they should be.
             if self._given is None and not _MISSING_TOOL.search(run.output):
                 return
         if run.failure:
             raise GraderError(f"the tests cannot run in this task's sandbox: {run.failure}: {_tail(run)}")
+
+
+async def _read_originals(shell: Shell, changes: Files) -> dict[str, bytes | None]:
+    originals, room = dict[str, bytes | None](), _ORIGINAL_BYTES
+    for path in sorted(changes)[:_ORIGINAL_FILES]:
+        if len((content := await shell.read(path)) or b"") <= room:
+            originals[path], room = content, room - len(content or b"")
+    return originals
 
 
 async def _apply_tests(shell: Shell, tests: HiddenTests) -> None:

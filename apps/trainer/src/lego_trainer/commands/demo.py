@@ -1,4 +1,4 @@
-"""Train a small model on the bundled tasks, by default in runs/demo."""
+"""Train a small model on the bundled tasks, by default in runs/demo. `--algorithm rlef` takes RLEF's recipe."""
 
 import argparse
 import asyncio
@@ -23,13 +23,16 @@ async def run(args: argparse.Namespace, rest: list[str]) -> Report:
     from ..files import staged
 
     overrides = read_keys(rest)
-    out = Path(str(overrides.get("out", "runs/demo"))).expanduser()
+    recipe, folder = (
+        ("rlef.toml", "runs/demo-rlef") if overrides.get("algorithm") == "rlef" else ("run.toml", "runs/demo")
+    )
+    out = Path(str(overrides.get("out", folder))).expanduser()
     tasks = {"tasks.train": out / "tasks/train", "tasks.validation": out / "tasks/validation"}
-    config = load_config(Path(__file__).parents[1] / "demo" / "run.toml", {"out": out, **tasks, **overrides})
+    config = load_config(Path(__file__).parents[1] / "demo" / recipe, {"out": out, **tasks, **overrides})
     if not (out / "tasks").exists():
         out.mkdir(parents=True, exist_ok=True)
-        with staged(out / "tasks") as folder:
-            write_tasks(folder)
+        with staged(out / "tasks") as stage:
+            write_tasks(stage)
     serving = None if args.no_dashboard else asyncio.ensure_future(_serve_dashboard(config.out))
     try:
         summary, text = await train_and_report(config)

@@ -3,7 +3,7 @@
 import difflib
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from .run import RunConfig
 from .section import Section
 
 _Config = TypeVar("_Config", bound=Section)
+_COMMAND_LINE = "the command line"
 
 
 class _OnlySandbox(Section):
@@ -44,37 +45,41 @@ def load_config(path: Path, overrides: Mapping[str, object]) -> RunConfig:
     values |= overrides
     if isinstance(name := values.get("model.name"), str) and name and Path(name).expanduser().is_dir():
         values["model.name"] = str(Path(name).expanduser().resolve())
-    known = [key for key, _ in config_keys()]
-    for key in values:
-        _require_known(key, known, "the command line" if key in overrides else path)
-    return _validate(RunConfig, {"model": {}, "tasks": {}}, values, path)
+    return _validate(RunConfig, {"model": {}, "tasks": {}}, values, overrides, path)
 
 
 def load_sandbox_config(overrides: Mapping[str, object]) -> SandboxConfig:
     """For a command that has no config file, and takes only `--sandbox.KEY`."""
-    known = [key for key, _ in config_keys(_OnlySandbox)]
-    for key in overrides:
-        _require_known(key, known, "the command line")
-    return _validate(_OnlySandbox, {}, overrides, "the command line").sandbox
+    return _validate(_OnlySandbox, {}, overrides, overrides, _COMMAND_LINE).sandbox
 
 
-def _require_known(key: str, known: list[str], source: object) -> None:
-    if key == "harnesses" or not (key in known or (key.startswith("harnesses.") and "harnesses" in known)):
-        raise SetupError(f"{source}: unknown config key {key!r}; {_suggest(key, known)}")
-
-
-def _validate(model: type[_Config], nested: dict[str, Any], values: Mapping[str, object], path: object) -> _Config:
+def _validate(
+    model: type[_Config], nested: dict[str, Any], values: Mapping[str, object], overrides: Container[str], path: object
+) -> _Config:
+    """Raises with every mistake. A key that is missing is most likely one of those that are unknown."""
+    known, unknown = [key for key, _ in config_keys(model)], []
     for key, value in values.items():
-        *sections, name = key.split(".")
-        reduce(lambda table, section: table.setdefault(section, {}), sections, nested)[name] = value
+        if key != "harnesses" and (key in known or (key.startswith("harnesses.") and "harnesses" in known)):
+            *sections, name = key.split(".")
+            reduce(lambda table, section: table.setdefault(section, {}), sections, nested)[name] = value
+        else:
+            source = _COMMAND_LINE if key in overrides else path
+            unknown.append(f"{source}: unknown config key {key!r}; {_suggest(key, known)}")
     try:
-        return model.model_validate(nested)
+        config = model.model_validate(nested)
     except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        if first["type"] == "missing":
-            raise SetupError(f"{path}: {key} is not set; add it, or pass --{key}") from None
-        raise SetupError(f"config key {key} is {first['input']!r}: {first['msg']}") from None
+        wrong = [_describe(each, path) for each in error.errors() if each["type"] != "missing" or not unknown]
+        raise SetupError(*unknown, *wrong) from None
+    if unknown:
+        raise SetupError(*unknown)
+    return config
+
+
+def _describe(error: Mapping[str, Any], path: object) -> str:
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "missing":
+        return f"{path}: {key} is not set; add it, or pass --{key}"
+    return f"config key {key} is {error['input']!r}: {error['msg']}"
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -3,29 +3,35 @@
 import difflib
 from pathlib import Path
 
+from ..files import file_inside
 from ..review.run import Json, StoredRun, setting
-from ..store import DIFFED_FILES, read_originals
 
+_FILES, _ORIGINAL_BYTES = 200, 2 << 20
 _LINES = 5000
 """difflib is quadratic at worst, and the agent wrote its input."""
 
 
 def file_diffs(run: StoredRun, details: Json) -> Json:
     changes = details.get("changes") or {}
-    names = sorted(changes)[:DIFFED_FILES]
+    names = sorted(changes)[:_FILES]
     originals = details["originals"] if "originals" in details else _from_task(run, details, names)
     return {"files": [_diff(name, changes[name], originals) for name in names], "total": len(changes)}
 
 
 def _from_task(run: StoredRun, details: Json, names: list[str]) -> dict[str, str | None]:
-    """An older run kept no originals. Its tasks are read only if they are in the run folder, as the demo's are."""
+    """For a rollout that has no originals. Tasks are read only if they are in the run folder, as the demo's are."""
     config = run.config()
     for split in ("train", "validation"):
         tasks = Path(str(setting(config, f"tasks.{split}", "")))
         if names and tasks.is_relative_to(out := str(config.get("out"))):
             repository = (run.path / tasks.relative_to(out) / details["task"] / "environment/repo").resolve()
             if repository.is_relative_to(run.path) and repository.is_dir() and repository.match("environment/repo"):
-                return read_originals(repository.parents[1], names)
+                files = {name: file_inside(repository, name) for name in names}
+                return {
+                    name: file and file.read_bytes().decode(errors="surrogateescape")
+                    for name, file in files.items()
+                    if not file or file.stat().st_size <= _ORIGINAL_BYTES
+                }
     return {}
 
 

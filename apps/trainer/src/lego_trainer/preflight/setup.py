@@ -51,11 +51,10 @@ async def rules(run: Subject) -> str:
             drops[drop.reason].append(drop)
     for reason, found in drops.items():
         example = found[0].id + f": {found[0].detail}" * bool(found[0].detail)
-        run.note(
-            "warning",
-            f"{reason}: {len(found):,} of the training tasks, such as {example}; "
-            "`lego-data filter --validation` writes an index without them",
-        )
+        remedy = "`lego-data filter --validation` writes an index without them"
+        if found[0].detail.startswith("same repository"):
+            remedy = f"the held-out rate will say nothing about other repositories. If it should, {remedy}"
+        run.note("warning", f"{reason}: {len(found):,} of the training tasks, such as {example}; {remedy}")
     return "no repository or fix is shared between the splits, and no grader applies the fix"
 
 

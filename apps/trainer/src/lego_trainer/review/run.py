@@ -40,8 +40,6 @@ class Slot:
 class StoredRun:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().resolve()
-        if not self.file("run.json"):
-            raise SetupError(f"{path} is not a run: it has no run.json; give the `out` folder of a run")
         try:
             read_run(self.path)
             self.config()

@@ -6,7 +6,7 @@ import { Clipped, Empty, Paged, Table, Tag } from "../parts.js";
 const BRIEF = { files: 3, lines: 16 };
 const TESTS = 100;
 const TONES = new Map([["+", "plus"], ["-", "minus"], ["@", "hunk"]]);
-const WHOLE = "the whole new file: the original is not in the run folder";
+const WHOLE = "the whole new file: its original was not kept";
 
 export function Diffs({ diffs: { files, total }, brief }) {
   if (!total) return html`<p class=${brief ? "note" : "empty"}>No file was changed.</p>`;
