@@ -29,18 +29,18 @@ import psutil
 
 from lego_data import TaskSet, write_task
 from lego_proxy import Proxy, ScriptedEngine, load_format
-from lego_trainer.buffer import Progress
-from lego_trainer.cluster.connection import connect
-from lego_trainer.collector import Collector
 from lego_trainer.config import RunConfig
-from lego_trainer.curriculum import Curriculum
-from lego_trainer.dispatch import Dispatcher
-from lego_trainer.health import Health
-from lego_trainer.loop import Loop
-from lego_trainer.rollout import Rollout
+from lego_trainer.rollouts.rollout import Rollout
+from lego_trainer.rollouts.termination import Termination
 from lego_trainer.serving.routing import Routing
-from lego_trainer.store import open_run
-from lego_trainer.termination import Termination
+from lego_trainer.storage.store import open_run
+from lego_trainer.training.buffer import Progress
+from lego_trainer.training.collector import Collector
+from lego_trainer.training.curriculum import Curriculum
+from lego_trainer.training.health import Health
+from lego_trainer.training.loop import Loop
+from lego_trainer.workers.cluster.connection import connect
+from lego_trainer.workers.dispatch import Dispatcher
 from lego_verifier import Verdict
 
 SIGMA, GROUP = 0.59, 8
@@ -112,8 +112,8 @@ async def real_journal(folder):
 
 async def run_loop(config, seconds, unit, journal):
     """The metrics of each step, and the driver's CPU seconds."""
-    from lego_trainer.cluster.actors import RayWorker
-    from lego_trainer.cluster.archive import RayRolloutHost, run_archive, run_courier
+    from lego_trainer.workers.cluster.actors import RayWorker
+    from lego_trainer.workers.cluster.archive import RayRolloutHost, run_archive, run_courier
 
     async def start(number):
         return RayRolloutHost(await RayWorker.start("rollouts", {}, run_courier, sleeper, seconds, journal), archive)

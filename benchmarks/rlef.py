@@ -20,7 +20,7 @@ from statistics import fmean
 
 from lego_sandbox.harnesses import repair_program
 from lego_trainer.demo.tasks import write_tasks
-from lego_trainer.scores import Measure, Outcome, score
+from lego_trainer.evaluation.scores import Measure, Outcome, score
 
 SEEDS, EDGE = (0, 1, 2), 4
 ARMS = {"rlef": [], "gspo": ["--algorithm", "gspo"], "unrelated": ["--rollout.harness", "unrelated"]}

@@ -26,8 +26,8 @@ from lego_data import EpochSampler, find_tasks
 from lego_sandbox.harnesses import repair_program
 from lego_trainer.config import load_config
 from lego_trainer.process import keep_freed_memory
-from lego_trainer.sandboxes import Sandboxes
-from lego_trainer.trial import Trials
+from lego_trainer.rollouts.sandboxes import Sandboxes
+from lego_trainer.rollouts.trial import Trials
 
 # TRL's fastest settings on two cores, of those that docs/benchmarks.md lists.
 TRL_SETTINGS = {"weights": "bfloat16", "autocast": False, "micro_batch": 8}

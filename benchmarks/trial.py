@@ -24,9 +24,9 @@ from pathlib import Path
 
 from lego_data import read_task, write_task
 from lego_trainer.config import SandboxConfig
-from lego_trainer.grade import script_launch
-from lego_trainer.sandboxes import Sandboxes
-from lego_trainer.trial import Trials
+from lego_trainer.rollouts.sandboxes import Sandboxes
+from lego_trainer.rollouts.trial import Trials
+from lego_trainer.tasks.grade import script_launch
 
 HARBOR = ["uv", "tool", "run", "--python", ">=3.12", "--from", "harbor==0.26.0", "harbor"]
 TESTS = "from calc import add\ndef test_add(): assert add(1, 2) == 3\ndef test_zero(): assert add(0, 0) == 0\n"

@@ -15,7 +15,7 @@ from lego_data import write_task
 from lego_proxy import Generation, read_journal
 from lego_trainer.config import load_config
 from lego_trainer.engine import EmbeddedEngine
-from lego_trainer.train import train
+from lego_trainer.training.train import train
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION = '`add` in calc.py subtracts. Make it add. Mind "quotes", $(dollars), {{ braces }} and 😀.'

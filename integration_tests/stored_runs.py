@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models
 from lego_proxy import Message, RolloutSettings, ToolCall
 from lego_proxy.branches import Thread
 from lego_proxy.journal import Context, Finished, Journal, Opened, Sampled
-from lego_trainer.files import append_line
-from lego_trainer.updates import write_update
+from lego_trainer.storage.files import append_line
+from lego_trainer.storage.updates import write_update
 
 ANSWER = Message("assistant", "Done.")
 

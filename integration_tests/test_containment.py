@@ -18,8 +18,8 @@ from lego_proxy import Admin, Proxy, ScriptedEngine, load_format
 from lego_sandbox import Launch
 from lego_trainer.config import SandboxConfig
 from lego_trainer.errors import SetupError
-from lego_trainer.sandboxes import Sandboxes
-from lego_trainer.trial import Trials
+from lego_trainer.rollouts.sandboxes import Sandboxes
+from lego_trainer.rollouts.trial import Trials
 
 MODEL, IMAGE = "HuggingFaceTB/SmolLM2-135M-Instruct", os.environ.get("LEGO_TEST_IMAGE")
 NEEDS_DOCKER = pytest.mark.skipif(not IMAGE, reason="needs Docker, and LEGO_TEST_IMAGE")

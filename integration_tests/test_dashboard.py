@@ -17,7 +17,7 @@ from lego_proxy import Message
 from lego_trainer.review.index import Index
 from lego_trainer.review.run import StoredRun
 from lego_trainer.review.summaries import key_of
-from lego_trainer.store import RunFolder
+from lego_trainer.storage.store import RunFolder
 
 expect.set_options(timeout=60_000)
 

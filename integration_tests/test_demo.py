@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lego_proxy import read_journal
-from lego_trainer.updates import StoredUpdate
+from lego_trainer.storage.updates import StoredUpdate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PATIENCE_MS = 900_000

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from lego_data import find_tasks, write_task
-from lego_trainer.grade import script_launch
-from lego_trainer.sandboxes import Sandboxes
-from lego_trainer.trial import Trials
+from lego_trainer.rollouts.sandboxes import Sandboxes
+from lego_trainer.rollouts.trial import Trials
+from lego_trainer.tasks.grade import script_launch
 
 
 def test_on_every_task_the_reference_fix_scores_1_and_no_change_0_also_by_its_harbor_script(demo_tasks):

@@ -36,6 +36,18 @@ def test_links_lead_somewhere():
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
 
 
+def test_links_to_a_heading_find_it():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page, *link) for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]*)#([^)]+)", page.read_text())
+    ]
+    lost = [(page.name, to, at) for page, to, at in links if at not in anchors(page.parent / to if to else page)]
+    assert len(links) > 50 and lost == []
+
+
 def test_no_library_requires_or_imports_another():
     for package in ROOT.glob("packages/*"):
         assert "lego" not in str(tomllib.loads((package / "pyproject.toml").read_text())["project"]["dependencies"])

@@ -14,10 +14,10 @@ from tensorboardX.proto.event_pb2 import Event
 
 from lego_proxy import read_journal
 from lego_proxy.journal import Journal, Sampled
-from lego_trainer.audit import audit
 from lego_trainer.errors import SetupError
-from lego_trainer.evaluate import find_subject, measures
-from lego_trainer.updates import StoredUpdate
+from lego_trainer.evaluation.evaluate import find_subject, measures
+from lego_trainer.review.audit import audit
+from lego_trainer.storage.updates import StoredUpdate
 
 
 @pytest.fixture(scope="module")

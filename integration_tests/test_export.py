@@ -21,7 +21,7 @@ from lego_trainer.errors import SetupError
 from lego_trainer.export.model import export_model
 from lego_trainer.export.source import find_weights
 from lego_trainer.review.run import StoredRun
-from lego_trainer.updates import StoredUpdate
+from lego_trainer.storage.updates import StoredUpdate
 
 HARBOR = "harbor==0.26.0"
 VALIDATE = """

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from lego_trainer.config import load_config
-from lego_trainer.rollout import Rollout, RolloutWorker
-from lego_trainer.termination import Termination
-from lego_trainer.train import train
+from lego_trainer.rollouts.rollout import Rollout, RolloutWorker
+from lego_trainer.rollouts.termination import Termination
+from lego_trainer.training.train import train
 
 
 def sandbox_processes(parent):

@@ -187,7 +187,7 @@ def try_out(environment, name):
     if name == "lego-trainer":
         assert "demo" in environment.run(environment.folder / "bin/lego-rl", "--help").stdout
         assert "mine" in environment.run(environment.folder / "bin/lego-data", "--help").stdout
-        environment.run("python", "-c", "import lego_trainer.train")
+        environment.run("python", "-c", "import lego_trainer.training.train")
         return
     examples = blocks((ROOT / "packages" / name / "README.md").read_text(), "python")
     assert examples

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from test_faults import kill_all, sandbox_processes
 
-from lego_trainer.cluster.connection import connect
 from lego_trainer.config import load_config
+from lego_trainer.workers.cluster.connection import connect
 
 
 def titled(title, parent):
@@ -62,7 +62,7 @@ def cluster(monkeypatch):
 
 
 def test_a_worker_on_a_joined_cluster_has_the_trainers_key_for_vllm(coin, cluster, monkeypatch):
-    from lego_trainer.cluster.actors import RayWorker  # It imports Ray, which must see the fixture's variables.
+    from lego_trainer.workers.cluster.actors import RayWorker  # It imports Ray, which must see the fixture's variables.
 
     class Reader(AsyncExitStack):
         async def key(self):

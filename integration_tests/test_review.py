@@ -19,8 +19,8 @@ from lego_trainer.review.flags import read_flags, set_flag
 from lego_trainer.review.index import FILE, Index
 from lego_trainer.review.run import StoredRun
 from lego_trainer.review.summaries import key_of, trend
-from lego_trainer.store import RunFolder
-from lego_trainer.updates import write_update
+from lego_trainer.storage.store import RunFolder
+from lego_trainer.storage.updates import write_update
 
 
 def opened(path):

@@ -10,8 +10,8 @@ import pytest
 from lego_data import mine, open_repository, read_task
 from lego_data.cli import main as lego_data
 from lego_trainer.config import SandboxConfig
-from lego_trainer.grade import run_trial, script_launch
-from lego_trainer.sandboxes import Sandboxes
+from lego_trainer.rollouts.sandboxes import Sandboxes
+from lego_trainer.tasks.grade import run_trial, script_launch
 
 IMAGE = os.environ.get("LEGO_TEST_IMAGE")
 needs_docker = pytest.mark.skipif(not IMAGE, reason="set LEGO_TEST_IMAGE to an image with python3, pytest and git")

@@ -9,11 +9,11 @@ from lego_data import import_records, read_rows, read_task
 from lego_proxy import Proxy, ScriptedEngine, load_format
 from lego_rlef import Action, next_action
 from lego_sandbox import HARNESSES
-from lego_trainer.agents import Agents
 from lego_trainer.config import RolloutConfig, load_config
 from lego_trainer.learner import Episode, Learner, assign_credit
-from lego_trainer.rollout import Job, RolloutWorker
-from lego_trainer.sandboxes import Sandboxes
+from lego_trainer.rollouts.agents import Agents
+from lego_trainer.rollouts.rollout import Job, RolloutWorker
+from lego_trainer.rollouts.sandboxes import Sandboxes
 
 PROBLEMS = [
     {

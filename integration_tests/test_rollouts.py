@@ -11,11 +11,11 @@ from transformers import AutoTokenizer
 from lego_data import read_task
 from lego_proxy import EngineError, Generation, Proxy, load_format
 from lego_sandbox import HARNESSES, SandboxError
-from lego_trainer.agents import Agents
 from lego_trainer.config import RolloutConfig
-from lego_trainer.health import commonest_failure
-from lego_trainer.rollout import Job, RolloutWorker
-from lego_trainer.sandboxes import Sandboxes
+from lego_trainer.rollouts.agents import Agents
+from lego_trainer.rollouts.rollout import Job, RolloutWorker
+from lego_trainer.rollouts.sandboxes import Sandboxes
+from lego_trainer.training.health import commonest_failure
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RIGHT, WRONG = (f"```python\ndef add(a, b):\n    return a {operator} b\n```" for operator in "+*")

@@ -9,18 +9,18 @@ import pytest
 
 from lego_data import TaskSet, read_task
 from lego_sandbox import ExecResult
-from lego_trainer import screen
 from lego_trainer.cli import main
-from lego_trainer.collector import Collector
 from lego_trainer.config import RunConfig
-from lego_trainer.curriculum import Curriculum
 from lego_trainer.display import Display
-from lego_trainer.health import Health
-from lego_trainer.loop import Loop
-from lego_trainer.rollout import Job, Rollout
-from lego_trainer.store import open_run
-from lego_trainer.termination import Termination
-from lego_trainer.trial import Attempt
+from lego_trainer.rollouts.rollout import Job, Rollout
+from lego_trainer.rollouts.termination import Termination
+from lego_trainer.rollouts.trial import Attempt
+from lego_trainer.storage.store import open_run
+from lego_trainer.tasks import screen
+from lego_trainer.training.collector import Collector
+from lego_trainer.training.curriculum import Curriculum
+from lego_trainer.training.health import Health
+from lego_trainer.training.loop import Loop
 from lego_verifier import Verdict
 
 

@@ -17,9 +17,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from lego_proxy import read_journal
 from lego_trainer.config import load_config
 from lego_trainer.engine import EmbeddedEngine
-from lego_trainer.placement import Workers
 from lego_trainer.policy import Policy
-from lego_trainer.train import train
+from lego_trainer.training.train import train
+from lego_trainer.workers.placement import Workers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -12,7 +12,7 @@ from vllm_stand_in import StandIn
 
 from lego_trainer.config import load_config
 from lego_trainer.errors import RunError
-from lego_trainer.train import train
+from lego_trainer.training.train import train
 
 STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("vllm_stand_in.py"))])
 LORA = {"model.lora_rank": 4}

@@ -4,7 +4,7 @@ from contextlib import aclosing
 
 import pytest
 
-from lego_trainer.buffer import Buffer, Progress
+from lego_trainer.training.buffer import Buffer, Progress
 
 
 async def run(rng, size, max_lag, steps, start, stop):

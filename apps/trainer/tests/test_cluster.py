@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from lego_trainer.cluster.connection import connect
-from lego_trainer.cluster.scratch import owning
 from lego_trainer.config import load_config
 from lego_trainer.errors import SetupError
+from lego_trainer.workers.cluster.connection import connect
+from lego_trainer.workers.cluster.scratch import owning
 
 DIES = """
 import os, pathlib, sys
-from lego_trainer.cluster.scratch import owning
+from lego_trainer.workers.cluster.scratch import owning
 with owning(pathlib.Path(sys.argv[1])):
     os._exit(0)
 """

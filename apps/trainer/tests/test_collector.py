@@ -4,13 +4,13 @@ from types import SimpleNamespace
 import pytest
 
 from lego_data import write_task
-from lego_trainer.collector import Collector
 from lego_trainer.config import RunConfig
 from lego_trainer.errors import RunError
-from lego_trainer.health import Health
-from lego_trainer.rollout import Rollout
-from lego_trainer.store import open_run
-from lego_trainer.termination import Termination
+from lego_trainer.rollouts.rollout import Rollout
+from lego_trainer.rollouts.termination import Termination
+from lego_trainer.storage.store import open_run
+from lego_trainer.training.collector import Collector
+from lego_trainer.training.health import Health
 from lego_verifier import Verdict
 
 FILES = {"repository": {"a.py": ""}, "fix": {}, "hidden_tests": {"test_a.py": ""}, "fail_to_pass": ["test_a.py::t"]}

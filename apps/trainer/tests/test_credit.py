@@ -13,9 +13,9 @@ from lego_trainer.config import RunConfig
 from lego_trainer.errors import SetupError
 from lego_trainer.learner import Episode, Learner, LearnerRanks
 from lego_trainer.learner.critic import _HEAD_GAIN
-from lego_trainer.rank_work import train_groups
-from lego_trainer.replies import Reply
-from lego_trainer.updates import StoredUpdate
+from lego_trainer.rollouts.replies import Reply
+from lego_trainer.storage.updates import StoredUpdate
+from lego_trainer.workers.rank_work import train_groups
 
 BETA = 0.5
 

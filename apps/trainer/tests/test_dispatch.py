@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from lego_trainer.dispatch import Dispatcher
-from lego_trainer.hosting import WorkerLostError
 from lego_trainer.serving.routing import Routing
+from lego_trainer.workers.dispatch import Dispatcher
+from lego_trainer.workers.hosting import WorkerLostError
 
 
 def job(name, task="t"):

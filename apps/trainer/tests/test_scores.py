@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from lego_trainer.scores import Measure, Outcome, interval, score
+from lego_trainer.evaluation.scores import Measure, Outcome, interval, score
 
 
 def test_one_rollout_a_task_gives_wilsons_interval():

@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from lego_trainer.buffer import Progress
 from lego_trainer.config import RunConfig
 from lego_trainer.errors import SetupError
-from lego_trainer.store import open_run
+from lego_trainer.storage.store import open_run
+from lego_trainer.training.buffer import Progress
 
 
 def config(out, **changes):

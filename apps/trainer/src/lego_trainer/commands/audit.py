@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace, rest: list[str]) -> Report:
-    from ..audit import audit
+    from ..review.audit import audit
 
     refuse_unknown(rest)
     result = audit(args.folder, args.step)

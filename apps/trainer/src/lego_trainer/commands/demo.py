@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def run(args: argparse.Namespace, rest: list[str]) -> Report:
     from ..demo.tasks import write_tasks
-    from ..files import staged
+    from ..storage.files import staged
 
     overrides = read_keys(rest)
     recipe, folder = (
@@ -48,7 +48,7 @@ async def _serve_dashboard(out: Path) -> None:
     from ..dashboard.resources import Resources
     from ..dashboard.server import serve
     from ..review.run import StoredRun
-    from ..store import is_running
+    from ..storage.store import is_running
 
     while not ((out / "metrics.jsonl").exists() and is_running(out)):
         await asyncio.sleep(0.5)

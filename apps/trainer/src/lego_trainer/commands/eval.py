@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace, rest: list[str]) -> Report:
-    from ..evaluate import evaluate, find_subject
+    from ..evaluation.evaluate import evaluate, find_subject
 
     short = {"tasks.validation": args.tasks, "validation.samples": args.samples}
     overrides = read_keys(rest) | {key: value for key, value in short.items() if value}

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace, rest: list[str]) -> Report:
-    from ..grade import grade
+    from ..tasks.grade import grade
 
     trial = await grade(args.task, args.oracle, args.script, load_sandbox_config(read_keys(rest)))
     return trial, _describe(trial)

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace, rest: list[str]) -> Report:
-    from ..publish import publish_images
+    from ..tasks.publish import publish_images
 
     images = await publish_images(load_config(args.config, read_keys(rest)))
     return {"images": images}, f"{len(images)} images are in the registry."

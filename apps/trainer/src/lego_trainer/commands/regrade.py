@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(args: argparse.Namespace, rest: list[str]) -> Report:
-    from ..regrade import regrade
+    from ..tasks.regrade import regrade
 
     result = await regrade(args.folder, args.id, args.tasks, read_keys(rest), args.jobs)
     lines = ["{id} ({task}): {before} before, now {after}: {reason}".format(**row) for row in result["changes"]]

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def run(args: argparse.Namespace, rest: list[str]) -> Report:
     from lego_data import describe_funnel
 
-    from ..screen import Screen, load_screen_config, read_rules, screen
+    from ..tasks.screen import Screen, load_screen_config, read_rules, screen
 
     index = args.index if args.index.suffix else args.index / "index.jsonl"
     config, has_model = load_screen_config(args.source, read_keys(rest), index)

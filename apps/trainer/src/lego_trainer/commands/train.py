@@ -19,7 +19,7 @@ async def run(args: argparse.Namespace, rest: list[str]) -> Report:
 
 
 async def train_and_report(config: RunConfig) -> Report:
-    from ..train import train
+    from ..training.train import train
 
     summary = await train(config)
     return summary, _describe(summary)

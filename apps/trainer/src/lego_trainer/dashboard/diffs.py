@@ -3,8 +3,8 @@
 import difflib
 from pathlib import Path
 
-from ..files import file_inside
 from ..review.run import Json, StoredRun, setting
+from ..storage.files import file_inside
 
 _FILES, _ORIGINAL_BYTES = 200, 2 << 20
 _LINES = 5000

@@ -12,7 +12,7 @@ from ..review.index import SELECTIONS, Index
 from ..review.run import Json, StoredRun
 from ..review.status import status
 from ..review.summaries import key_of
-from ..store import is_running
+from ..storage.store import is_running
 from .probabilities import agreement, tokens
 from .rollout import describe_rollout
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import SetupError
-from ..files import settle
+from ..storage.files import settle
 
 
 def require_free(target: Path) -> None:

@@ -12,7 +12,7 @@ from lego_gspo import group_advantages
 from lego_proxy import Trace
 
 from ..config.model import LossConfig
-from ..replies import Reply
+from ..rollouts.replies import Reply
 
 Floats = NDArray[np.float32]
 

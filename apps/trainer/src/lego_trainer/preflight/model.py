@@ -8,7 +8,7 @@ from lego_proxy.errors import RequestError
 from lego_proxy.formats.base import PROMPT_TAIL
 from lego_sandbox import HARNESSES
 
-from ..station import model_format
+from ..rollouts.station import model_format
 from .subject import Subject, needs
 
 _TYPES = {"path": "string", "line": "integer", "text": "string"}
@@ -19,7 +19,7 @@ _ARGUMENTS = {"path": "a.py", "line": 7, "text": '    if x < 1:\n        return 
 
 async def model(run: Subject) -> str:
     from ..learner.memory import without_weights
-    from ..workers import within_context
+    from ..workers.opening import within_context
 
     run.config = within_context(run.config)
     with run.noting():

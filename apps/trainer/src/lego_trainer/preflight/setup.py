@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from lego_data import Rules, Task, TaskSet, read_task
 from lego_data.rules import Candidate, Drop, StaticFilter
 
-from ..agents import find_harness, is_exposed
-from ..curriculum import Curriculum
-from ..sandboxes import Sandboxes
-from ..store import check_folder, require_idle
+from ..rollouts.agents import find_harness, is_exposed
+from ..rollouts.sandboxes import Sandboxes
+from ..storage.store import check_folder, require_idle
+from ..training.curriculum import Curriculum
 from .subject import Subject, needs
 
 

@@ -10,9 +10,9 @@ from lego_proxy import ChatFormat
 from lego_sandbox import Harness
 
 from ..config import RunConfig
-from ..curriculum import Curriculum
 from ..errors import user_errors
 from ..process import tune_cpu_libraries
+from ..training.curriculum import Curriculum
 
 if TYPE_CHECKING:
     from ..policy import Policy

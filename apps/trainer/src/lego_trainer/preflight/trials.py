@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from lego_data import Task
 from lego_proxy import Proxy, ScriptedEngine
 
-from ..agents import Agents, is_exposed
-from ..grade import NOTHING, run_trial
-from ..rollout import Job, RolloutWorker
-from ..sandboxes import Sandboxes
-from ..trial import script_launch
+from ..rollouts.agents import Agents, is_exposed
+from ..rollouts.rollout import Job, RolloutWorker
+from ..rollouts.sandboxes import Sandboxes
+from ..rollouts.trial import script_launch
+from ..tasks.grade import NOTHING, run_trial
 from .subject import Subject, needs
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import SetupError
-from ..files import replace_file
+from ..storage.files import replace_file
 from .run import Json, StoredRun, setting
 
 _MARK = "flagged"

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import SetupError
-from ..files import file_inside
-from ..store import read_run
+from ..storage.files import file_inside
+from ..storage.store import read_run
 
 Json = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from statistics import fmean
 
-from ..store import is_running
+from ..storage.store import is_running
 from .alarms import Playbook
 from .run import Json, StoredRun, setting
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from ..updates import StoredUpdate
+from ..storage.updates import StoredUpdate
 from .run import StoredRun
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from ..errors import RunError
-from ..hosting import WorkerLostError
+from ..workers.hosting import WorkerLostError
 
 
 class Control:

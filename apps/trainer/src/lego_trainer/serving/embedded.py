@@ -13,10 +13,10 @@ from lego_proxy import EngineUnavailableError, GenerateRequest, Generation
 from ..compute import ComputeThread
 from ..config import RunConfig
 from ..engine import EmbeddedEngine
-from ..hosting import Ranks, Worker, WorkerLostError
 from ..learner import Learner
 from ..policy import Policy
 from ..process import keep_freed_memory
+from ..workers.hosting import Ranks, Worker, WorkerLostError
 
 
 @asynccontextmanager

@@ -8,7 +8,7 @@ from typing import Protocol, Self
 
 from lego_proxy import Engine
 
-from ..hosting import WorkerLostError, all_or_none, cancel, restart
+from ..workers.hosting import WorkerLostError, all_or_none, cancel, restart
 from .routing import Routing
 
 _CHECK_SECONDS = 1

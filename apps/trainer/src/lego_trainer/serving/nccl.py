@@ -17,9 +17,9 @@ from urllib.parse import urlsplit
 
 from torch import Tensor
 
-from ..hosting import all_or_none
 from ..learner import Learner
-from ..rank_work import is_first_rank
+from ..workers.hosting import all_or_none
+from ..workers.rank_work import is_first_rank
 from .control import Control
 from .nccl_channel import NcclChannel
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ..config import RunConfig
 from ..errors import SetupError
-from ..hosting import WorkerLostError
+from ..workers.hosting import WorkerLostError
 from .control import Control
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)

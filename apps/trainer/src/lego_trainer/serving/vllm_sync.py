@@ -24,9 +24,9 @@ from lego_proxy import EngineError, EngineUnavailableError, GenerateRequest, Tra
 
 from ..config import RunConfig
 from ..errors import RunError, SetupError
-from ..hosting import Ranks, Worker, WorkerLostError, all_or_none
 from ..learner import Learner
-from ..rank_work import is_first_rank
+from ..workers.hosting import Ranks, Worker, WorkerLostError, all_or_none
+from ..workers.rank_work import is_first_rank
 from .checksums import Digests, disagreement
 from .control import Control
 from .nccl import broadcast_weights

@@ -1,0 +1,1 @@
+"""Writing the run folder. `review` reads it."""

@@ -1,0 +1,1 @@
+"""Where the rollouts, the engines and the learner run: in this process, or on Ray."""

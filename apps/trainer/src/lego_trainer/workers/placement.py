@@ -1,0 +1,176 @@
+"""Wires the workers together, the same way in this process and on Ray."""
+
+import asyncio
+import shutil
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from transformers import AutoTokenizer
+
+from ..config import RunConfig
+from ..errors import SetupError
+from ..learner import Episode, Learner
+from ..policy import compute_dtype
+from ..rollouts.rollout import Job, Rollout
+from ..rollouts.station import model_format
+from ..rollouts.termination import Termination
+from ..serving.embedded import EmbeddedReplica, EmbeddedSync
+from ..serving.fleet import Fleet, NoSync, Replica, Sync
+from ..serving.vllm_process import ServerPlan
+from ..serving.vllm_sync import PROBES, VllmReplica, VllmSync, weight_digests
+from ..storage.files import staged
+from ..storage.store import RunFolder, open_run
+from ..training.buffer import Progress
+from .dispatch import Dispatcher
+from .hosting import Ranks, RolloutHost, Worker, WorkerLostError, all_or_none, cancel
+from .rank_work import is_moe, train_groups
+
+T = TypeVar("T")
+
+
+class Place(Protocol):
+    """Starts workers. What it has not handed over, it ends when it is closed."""
+
+    rollout_workers: int
+    engines: int
+    has_gpus: bool
+    shares_gpu: bool
+    """The engine is on the learner's GPU."""
+
+    async def prepare(self, learning: bool) -> None:
+        """Fails if the model or the resources are not to be had."""
+
+    async def start_learner(self) -> Ranks: ...
+
+    async def start_rollouts(self, folder: RunFolder, number: int) -> RolloutHost: ...
+
+    async def start_engine(self, number: int) -> Worker: ...
+
+    async def start_vllm(self, plan: ServerPlan, number: int) -> Worker: ...
+
+    async def watch(self) -> None:
+        """Raises when something that the run cannot do without is lost."""
+
+
+@dataclass(frozen=True)
+class Workers:
+    config: RunConfig
+    folder: RunFolder
+    place: Place
+    dispatcher: Dispatcher
+    fleet: Fleet
+    learner: Ranks | None
+
+    @property
+    def _ranks(self) -> Ranks:
+        assert self.learner, "these workers were opened without a learner"
+        return self.learner
+
+    async def roll_out(self, job: Job) -> Rollout:
+        """The rollout is stored, and only its outline comes back."""
+        try:
+            return await self.dispatcher.roll_out(job, urgent=job.validation)
+        except WorkerLostError as error:
+            self.folder.add_rollout(lost := Rollout(job, Termination.WORKER_LOST, error=str(error)))
+            return lost
+
+    async def update(self, groups: Sequence[Sequence[Rollout]], version: int) -> dict[str, float | None]:
+        episodes = [{r.job.id: Episode(r.traces, r.reward, r.replies) for r in group} for group in groups]
+        record = self.folder.update_path(version + 1)
+        async with self.fleet.lock:
+            metrics = await self._ranks.run(train_groups, episodes, self.config, version, record)
+            began = asyncio.get_running_loop().time()
+            metrics |= await self.fleet.publish(version + 1)
+        return metrics | {"sync_seconds": asyncio.get_running_loop().time() - began}
+
+    async def checkpoint(self, progress: Progress) -> None:
+        async with self.fleet.lock, self.folder.new_checkpoint(progress, self.config.loop.keep_checkpoints) as folder:
+            await self._ranks.run(Learner.save, folder)
+
+    async def export(self) -> None:
+        async with self.fleet.lock:
+            with staged(self.folder.model) as folder:
+                await self._ranks.run(Learner.export_adapter if self.config.model.lora_rank else Learner.export, folder)
+                AutoTokenizer.from_pretrained(self.config.model.name).save_pretrained(folder)
+
+    async def supervise(self, work: Awaitable[T]) -> T:
+        """`work`, unless a worker fails in a way that replacing it cannot mend."""
+        main, watching = asyncio.ensure_future(work), asyncio.ensure_future(self.place.watch())
+        try:
+            watched = [main, watching, *self.dispatcher.supervision, *self.fleet.supervision]
+            for ended in (await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED))[0]:
+                ended.result()
+        except asyncio.CancelledError:
+            main.cancel()
+            await main  # It saves a checkpoint first, and the user must hear if that fails.
+            raise
+        finally:
+            await cancel([main, watching])
+        return main.result()
+
+    def describe(self) -> str:
+        return f"{self.fleet.describe()}, {self.dispatcher.describe()}"
+
+
+@asynccontextmanager
+async def place_workers(
+    config: RunConfig, place: Place, learning: bool, checkpoint: Path | None
+) -> AsyncIterator[Workers]:
+    """The run folder is opened only once the model has loaded."""
+    async with AsyncExitStack() as stack:
+        chat_format, way = model_format(config.model.name, config.model.renderer), _sync_way(config, place)
+        await place.prepare(learning)
+        learner = await place.start_learner() if learning else None
+        sync: Sync = EmbeddedSync(learner) if learner else NoSync()
+        if learner and config.vllm.used:
+            initial = {} if way == "lora" else await learner.run(weight_digests)
+            sync = VllmSync(config, way, learner, [chat_format.encode(text) for text in PROBES], initial)
+        folder = stack.enter_context(open_run(config))
+        if way == "disk":
+            stack.callback(shutil.rmtree, config.out / "sync", ignore_errors=True)
+        progress, saved = folder.latest_checkpoint()
+        if learner and (saved or checkpoint):
+            await learner.run(Learner.restore, saved or checkpoint)
+        dispatcher = Dispatcher(
+            partial(place.start_rollouts, folder), place.rollout_workers, config.rollout.concurrency
+        )
+        routes = learner is not None and config.learner.replay_routes and await learner.run(is_moe)
+        start = partial(_start_replica, config, place, _plan(config, place, way if learning else "none", routes))
+        count = config.vllm.replicas or len(config.vllm.urls) or place.engines
+        fleet = Fleet(start, count, sync, dispatcher.route)
+        await all_or_none([stack.enter_async_context(dispatcher), stack.enter_async_context(fleet)])
+        async with fleet.lock:
+            await fleet.publish(progress.step)
+        yield Workers(config, folder, place, dispatcher, fleet, learner)
+
+
+async def _start_replica(config: RunConfig, place: Place, plan: ServerPlan, number: int) -> Replica:
+    if config.vllm.urls:
+        return await VllmReplica.connect(config.vllm.urls[number], config)
+    if not config.vllm.replicas:
+        return EmbeddedReplica(await place.start_engine(number))
+    worker = await place.start_vllm(plan, number)
+    try:
+        return await VllmReplica.connect(await worker.call("address"), config, worker)
+    except BaseException:
+        await worker.close()
+        raise
+
+
+def _sync_way(config: RunConfig, place: Place) -> str:
+    way, can_broadcast = config.vllm.sync, place.has_gpus and not place.shares_gpu
+    if way == "lora" and not config.model.lora_rank:
+        raise SetupError("vllm.sync is lora, but there is no adapter to send; set model.lora_rank, or sync by disk")
+    if way == "nccl" and not can_broadcast:
+        raise SetupError("vllm.sync is nccl, which needs GPUs for the learner and others for the engine; use disk")
+    return way if way != "auto" else "lora" if config.model.lora_rank else "nccl" if can_broadcast else "disk"
+
+
+def _plan(config: RunConfig, place: Place, way: str, routes: bool) -> ServerPlan:
+    on_gpu = place.has_gpus and config.model.dtype == "auto"  # The driver's own machine may have none.
+    dtype = "bfloat16" if on_gpu else str(compute_dtype(config.model)).removeprefix("torch.")
+    return ServerPlan(way, dtype, routes, config.vllm.share(place.shares_gpu) if place.has_gpus else None)
