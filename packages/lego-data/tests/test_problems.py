@@ -135,6 +135,14 @@ def test_other_layouts_give_the_same_task(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["unchanged"] == 2
 
 
+def test_one_record_in_a_json_file_as_pandas_writes_it(tmp_path):
+    record = CONTEST | {"name": "加法 2", "description": "Add.\0", "public_tests": [{"input": "", "output": "0"}]}
+    record["solutions"] = {"language": [3.0], "solution": ["print(0)"]}
+    (tmp_path / "one.json").write_text(json.dumps(record, indent=1))
+    assert main(["import", str(tmp_path / "one.json"), "--out", str(tmp_path / "tasks")]) == 0
+    assert read_task(tmp_path / "tasks/加法-2").has_solution()
+
+
 @pytest.mark.parametrize(
     ("record", "message"),
     [

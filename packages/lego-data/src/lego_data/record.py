@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from .schema import Table, TestIds
+from .schema import Table, TestIds, Text
 
 Family = Literal["swe-bench", "swe-rebench", "openswe", "swe-smith"]
 
@@ -20,15 +20,6 @@ def _matching(pattern: str, demand: str) -> Any:
     return BeforeValidator(check)
 
 
-def _unix_text(text: Any) -> Any:
-    """Half of a cut emoji cannot be written to a file, nor NUL to a command line."""
-    return (
-        text.replace("\r\n", "\n").replace("\0", "").encode(errors="replace").decode()
-        if isinstance(text, str)
-        else text
-    )
-
-
 def _diff(patch: str) -> str:
     """A diff whose own headers end in CRLF was converted as a whole. In any other, CRLF is part of the files."""
     if not patch.strip():
@@ -39,7 +30,6 @@ def _diff(patch: str) -> str:
     return patch if patch.endswith("\n") else patch + "\n"
 
 
-_Text = Annotated[str, BeforeValidator(_unix_text)]
 _Diff = Annotated[str, AfterValidator(_diff)]
 _Image = Annotated[str, _matching(r"[A-Za-z0-9][\w.:/@-]{0,500}", "is no image name")]
 _FolderName = Annotated[
@@ -48,7 +38,7 @@ _FolderName = Annotated[
 
 
 class _Install(Table):
-    test_cmd: Annotated[_Text, BeforeValidator(lambda c: "\n".join(map(str, c)) if isinstance(c, list) else c)] = ""
+    test_cmd: Annotated[Text, BeforeValidator(lambda c: "\n".join(map(str, c)) if isinstance(c, list) else c)] = ""
     """What runs the tests: a line, or a list of them."""
     log_parser: str = ""
     """The name of the parser for its output."""
@@ -59,7 +49,7 @@ class _Install(Table):
 class Record(Table):
     instance_id: _FolderName
     """The name of the task's folder."""
-    problem_statement: Annotated[_Text, Field(pattern=r"\S")]
+    problem_statement: Annotated[Text, Field(pattern=r"\S")]
     """The instruction."""
     repo: Annotated[str, _matching(r"\w[\w.:/@~-]*", "is no repository name")] | None = None
     """`owner/name`, or an address."""
@@ -79,11 +69,11 @@ class Record(Table):
         _Install()
     )
     """SWE-rebench's description of the tests."""
-    eval_script: _Text = ""
+    eval_script: Text = ""
     """Applies the hidden tests and runs them, in OpenSWE and from SWE-bench 5."""
     log_parser: str = ""
     """From SWE-bench 5."""
-    dockerfile: _Text = ""
+    dockerfile: Text = ""
     """OpenSWE's."""
     version: Annotated[str, BeforeValidator(str)] = ""
     """Of the repository, in SWE-bench."""

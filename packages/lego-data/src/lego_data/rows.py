@@ -14,6 +14,7 @@ from .task import TaskError
 MAX_ROW_CHARACTERS = 64 << 20
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonl.gz", ".json.gz", ".parquet", ".arrow")
 
+_RECORD_KEYS = ("instance_id", "path", "task_id", "private_tests")
 _CHUNK = 1 << 20
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
 _TOO_LONG = f"the record is over {MAX_ROW_CHARACTERS >> 20} MiB, or is never closed"
@@ -95,7 +96,7 @@ def _values(file: IO[str]) -> Iterator[tuple[int, Any, str | None]]:
 
 def _unwrapped(value: Any) -> list[Any]:
     """People also save records under one key such as "data", or under their ids."""
-    if isinstance(value, dict) and value and not any(key.lower() in ("instance_id", "path") for key in value):
+    if isinstance(value, dict) and value and not any(key.lower() in _RECORD_KEYS for key in value):
         if all(isinstance(item, dict) for item in value.values()):
             return [{"instance_id": key, **item} for key, item in value.items()]
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]

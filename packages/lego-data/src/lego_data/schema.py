@@ -36,6 +36,15 @@ def _test_ids(ids: Any) -> Any:
         raise ValueError('it must be a list of test ids, such as ["tests/test_a.py::test_b"]') from None
 
 
+def _unix_text(text: Any) -> Any:
+    """Half of a cut emoji cannot be written to a file, nor NUL to a command line."""
+    return (
+        text.replace("\r\n", "\n").replace("\0", "").encode(errors="replace").decode()
+        if isinstance(text, str)
+        else text
+    )
+
+
 def _without_templates(env: dict[str, str]) -> dict[str, str]:
     """Harbor fills `${NAME}` in from the host, which would hand a task any secret that it names."""
     for name, value in env.items():
@@ -48,6 +57,7 @@ def _without_templates(env: dict[str, str]) -> dict[str, str]:
 
 _Megabytes = Annotated[int, BeforeValidator(_megabytes), Field(gt=0)]
 _Variables = Annotated[dict[str, str], AfterValidator(_without_templates)]
+Text = Annotated[str, BeforeValidator(_unix_text)]
 TestIds = Annotated[tuple[str, ...], BeforeValidator(_test_ids)]
 
 

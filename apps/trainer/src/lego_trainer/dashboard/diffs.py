@@ -28,7 +28,7 @@ def _from_task(run: StoredRun, details: Json, names: list[str]) -> dict[str, str
             if repository.is_relative_to(run.path) and repository.is_dir() and repository.match("environment/repo"):
                 files = {name: file_inside(repository, name) for name in names}
                 return {
-                    name: file and file.read_bytes().decode(errors="surrogateescape")
+                    name: file.read_bytes().decode(errors="surrogateescape") if file else None
                     for name, file in files.items()
                     if not file or file.stat().st_size <= _ORIGINAL_BYTES
                 }

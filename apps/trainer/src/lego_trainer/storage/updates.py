@@ -33,8 +33,9 @@ class StoredUpdate:
     """Only the file's header is read until logprobs are asked for."""
 
     def __init__(self, path: Path) -> None:
-        self._file: Any = safetensors.safe_open(path, "numpy")
-        self.scored: frozenset[str] = frozenset(self._file.keys())
+        file: Any = safetensors.safe_open(path, "numpy")
+        self._file = file
+        self.scored: frozenset[str] = frozenset(file.keys())
         """The rollouts that the learner made a pass over."""
 
     def table(self, name: str) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import re
 import warnings
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, Field
 
-from ..schema import Table
+from ..schema import Table, Text
 from ..task import TaskError
 from .problem import Case, Problem
 
@@ -54,24 +54,23 @@ def _seconds(limit: Any) -> Any:
 
 
 def _folder_name(name: Any) -> str:
-    if not isinstance(name, str | int | float) or not (words := re.findall(r"\w+", str(name).removesuffix(".0"), re.A)):
+    if not isinstance(name, str | int | float) or not (words := re.findall(r"\w+", str(name).removesuffix(".0"))):
         raise ValueError("it needs a letter or a digit, as it names the task's folder")
-    return "-".join(words)[:200]
+    return "-".join(words).encode()[:200].decode(errors="ignore")
 
 
 _Name = Annotated[str, BeforeValidator(_folder_name)]
-_Text = Annotated[str, BeforeValidator(lambda text: text.replace("\r\n", "\n") if isinstance(text, str) else text)]
-_Lines = Annotated[tuple[_Text, ...], BeforeValidator(_unpacked)]
+_Lines = Annotated[tuple[Text, ...], BeforeValidator(_unpacked)]
 
 
 class _Test(BaseModel):
-    input: _Text
-    output: _Text
+    input: Text
+    output: Text
 
 
 class _Solution(Table):
-    language: Annotated[str, BeforeValidator(str)] = ""
-    solution: _Text = ""
+    language: Annotated[str, BeforeValidator(lambda code: str(code).removesuffix(".0"))] = ""
+    solution: Text = ""
 
 
 _Tests = Annotated[list[_Test], BeforeValidator(_by_row)]
@@ -79,7 +78,7 @@ _Tests = Annotated[list[_Test], BeforeValidator(_by_row)]
 
 class _Contest(Table):
     name: _Name
-    description: Annotated[_Text, Field(pattern=r"\S")]
+    description: Annotated[Text, Field(pattern=r"\S")]
     public_tests: _Tests = Field(default_factory=list)
     private_tests: _Tests = Field(default_factory=list)
     generated_tests: _Tests = Field(default_factory=list)
@@ -109,15 +108,16 @@ class _Contest(Table):
 
 class _HumanEval(Table):
     task_id: _Name
-    prompt: _Text
-    entry_point: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
-    test: _Text
-    canonical_solution: _Text = ""
+    prompt: Text
+    entry_point: Annotated[str, AfterValidator(str.strip)]
+    test: Text
+    canonical_solution: Text = ""
 
     def problem(self, public: int) -> Problem:
         name, start = self.entry_point, self.prompt.rstrip() + "\n"
         start += "    pass\n" * start.endswith(":\n")
-        _parse(start, "prompt")
+        if name not in _defined(_parse(start, "prompt")):
+            raise TaskError(f"entry_point is {name[:80]!r}, which prompt does not define")
         checks = [n for n in _parse(self.test, "test").body if isinstance(n, ast.FunctionDef) and n.name == "check"]
         if not checks or not checks[-1].args.args:
             raise TaskError("test does not define check(candidate)")
@@ -143,13 +143,13 @@ class _HumanEval(Table):
 
 class _Mbpp(Table):
     task_id: _Name
-    text: Annotated[_Text, Field(pattern=r"\S", validation_alias=AliasChoices("text", "prompt"))]
-    code: _Text = ""
+    text: Annotated[Text, Field(pattern=r"\S", validation_alias=AliasChoices("text", "prompt"))]
+    code: Text = ""
     test_list: Annotated[_Lines, Field(min_length=2)]
     challenge_test_list: _Lines = ()
     test_imports: _Lines = ()
-    test_setup_code: _Text = ""
-    test: _Text = ""
+    test_setup_code: Text = ""
+    test: Text = ""
     """MBPP+ has its further tests as one script."""
 
     def problem(self, public: int) -> Problem:
@@ -176,7 +176,7 @@ class _Mbpp(Table):
     def _imports(self, cases: list[Case]) -> str:
         """By name, so that a solution cannot replace what else the tests use."""
         lines = [*self.test_imports, self.test_setup_code, *(case["code"] for case in cases)]
-        tests, defined = _parse("\n".join(lines), "the tests' set-up"), _bound(_parse(self.code, "code"), deep=False)
+        tests, defined = _parse("\n".join(lines), "the tests' set-up"), _defined(_parse(self.code, "code"))
         names = _used(tests) - _bound(tests) - (vars(builtins).keys() - defined)
         if not names:
             raise TaskError("its tests use nothing that the solution defines")
@@ -195,9 +195,13 @@ def _used(tree: ast.AST) -> set[str]:
     return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
 
 
-def _bound(module: ast.Module, deep: bool = True) -> set[str]:
+def _defined(module: ast.Module) -> set[str]:
+    return {node.name for node in module.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+
+
+def _bound(module: ast.Module) -> set[str]:
     names = set()
-    for node in ast.walk(module) if deep else module.body:
+    for node in ast.walk(module):
         match node:
             case ast.FunctionDef(name=name) | ast.ClassDef(name=name) | ast.arg(arg=name):
                 names.add(name)
