@@ -11,7 +11,8 @@ import pytest
 from vllm_stand_in import StandIn
 
 from lego_trainer.config import load_config
-from lego_trainer.errors import RunError
+from lego_trainer.errors import RunError, SetupError
+from lego_trainer.evaluation.evaluate import evaluate, find_subject
 from lego_trainer.training.train import train
 
 STAND_IN = shlex.join([sys.executable, str(Path(__file__).with_name("vllm_stand_in.py"))])
@@ -37,6 +38,25 @@ def test_a_replica_that_the_trainer_started_is_replaced_when_it_dies(coin):
     assert "Engine replica 0 is lost" in coin.log
     assert all(m["scored"] == 8 and m.get("sync_pearson", 1) > 0.9999 for m in coin.metrics[1:])
     assert not (coin.out / "sync").exists()
+
+
+def test_an_evaluation_is_never_of_other_weights_than_it_names(coin):
+    async def main():
+        async with server.listen() as url:
+
+            def evaluation(name):
+                return evaluate(find_subject(coin.config, {"out": coin.out / name, "vllm.urls": url}))
+
+            with pytest.raises(SetupError, match="serves base, not"):
+                await evaluation("other")
+            server.name, server._version = "team/model", "3"
+            with pytest.raises(SetupError, match="holds step 3 of some run"):
+                await evaluation("trained")
+            server._version = "default"
+            assert (await evaluation("fresh"))["scored"] == 2
+
+    server = StandIn(coin.config.parent / "model")
+    asyncio.run(main())
 
 
 def test_adapters_are_served_by_version_and_old_ones_are_unloaded(coin):

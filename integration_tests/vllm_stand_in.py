@@ -23,7 +23,7 @@ class StandIn(ScriptedServer):
     def __init__(self, folder, fault=None, dtype="float32"):
         super().__init__(None, token_seconds=0.002, refuse_when_paused=True)
         self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
-        self.fault, self.adapters = fault, {}
+        self.fault, self.adapters, self.name = fault, {}, "base"
 
     async def _handle(self, request):
         match request.path:
@@ -39,7 +39,7 @@ class StandIn(ScriptedServer):
                 del self.adapters[(await request.json())["lora_name"]]
             case "/v1/models":
                 adapters = [{"id": name, "root": path} for name, (path, _) in self.adapters.items()]
-                return web.json_response({"data": [{"id": "base", "max_model_len": 2048}, *adapters]})
+                return web.json_response({"data": [{"id": self.name, "max_model_len": 2048}, *adapters]})
             case "/weight_info":
                 return web.json_response({"weight_version": self._version})
             case "/reset_prefix_cache":

@@ -15,7 +15,7 @@ from ..config import RunConfig, load_config
 from ..display import Display
 from ..errors import SetupError
 from ..rollouts.rollout import Job, Rollout
-from ..storage.store import read_run
+from ..storage.store import is_running, read_run
 from ..training.collector import Collector
 from ..training.health import Health
 from ..workers.opening import open_workers
@@ -36,6 +36,8 @@ def find_subject(source: Path, overrides: Mapping[str, object]) -> Subject:
     if (run / "run.json").exists():
         read_run(run)
         config = load_config(run / "config.toml", {"out": _unused(run / "evals"), **overrides})
+        if config.vllm.urls and "vllm.urls" not in overrides and is_running(run):
+            raise SetupError(f"{run} is training on the servers in vllm.urls; name others with --vllm.urls, or wait")
         if checkpoint or "model.name" in overrides:
             return Subject(config, checkpoint)
         if not (saved := sorted(run.glob("checkpoints/step-*[0-9]"))):

@@ -54,6 +54,14 @@ class VllmReplica:
             )
         return cls(control, worker)
 
+    async def require_serving(self, model: str) -> None:
+        """Without a learner nothing is sent, so a measurement is of whatever the server holds."""
+        served = [f"{name} {details.get('root', '')}" for name, details in (await self.control.models()).items()]
+        if not any(Path(model).name.lower() in names.lower() for names in served):
+            raise SetupError(f"{self.address} serves {served[0].split()[0]}, not {model}; start it with that model")
+        if (label := await self.control.label()) not in ("default", "0"):
+            raise SetupError(f"{self.address} holds step {label} of some run, not {model}; restart it")
+
     async def check(self) -> None:
         await self.control.get("/health")
         has_adapter = not self.adapter or self.adapter in await self.control.models()

@@ -150,7 +150,10 @@ async def place_workers(
 
 async def _start_replica(config: RunConfig, place: Place, plan: ServerPlan, number: int) -> Replica:
     if config.vllm.urls:
-        return await VllmReplica.connect(config.vllm.urls[number], config)
+        replica = await VllmReplica.connect(config.vllm.urls[number], config)
+        if plan.sync == "none":
+            await replica.require_serving(config.model.name)
+        return replica
     if not config.vllm.replicas:
         return EmbeddedReplica(await place.start_engine(number))
     worker = await place.start_vllm(plan, number)
