@@ -26,7 +26,7 @@ async def train_and_report(config: RunConfig) -> Report:
 
 
 def _describe(summary: dict[str, Any]) -> str:
-    lines = [f"Trained for {summary['steps']} steps."]
+    lines = [f"Trained up to step {summary['steps']}."]
     for label, before, after in (
         ("Held-out solve rate", summary["val_reward_before"], summary["val_reward_after"]),
         ("Training solve rate", summary["reward_first"], summary["reward_last"]),
