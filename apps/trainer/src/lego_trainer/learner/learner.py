@@ -19,7 +19,7 @@ from ..errors import RunError, SetupError
 from ..policy import Policy, longest_sequence
 from . import checkpoints, exporting
 from .critic import Critic
-from .memory import device_bytes, estimate
+from .memory import MORE_ROOM, device_bytes, estimate
 from .objective import Objective, Term
 from .passes import Pass, Passes
 from .report import Report
@@ -28,7 +28,6 @@ from .weights import Weights
 from .world import World
 
 _log = logging.getLogger(__name__)
-_MORE_ROOM = "learner.ranks, learner.offload_optimizer and model.lora_rank make room"
 
 
 class Learner:
@@ -49,7 +48,7 @@ class Learner:
             self._weights = Weights(self.policy, settings, world)
             self.critic = Critic(config, world, self.memory) if config.algorithm == "rlef" else None
         except torch.OutOfMemoryError as error:
-            raise SetupError(f"the model does not fit: {self.memory}; {_MORE_ROOM}") from error
+            raise SetupError(f"the model does not fit: {self.memory}; {MORE_ROOM}") from error
         self._passes = Passes(self.policy, config, world, self.memory, settings.replay_routes)
         self._reference: Passes | None = None
         if world.rank == 0:
@@ -203,7 +202,7 @@ class Learner:
         if not self.policy.shares_prefixes:
             _log.warning("This model trains each path on its own, without sharing, because %s.", self.policy.obstacle)
         if context > self.memory.tokens(chosen if chosen in self.memory.per_token else self.memory.fastest(context)):
-            _log.warning("A context of %d tokens may not fit the learner: %s; %s.", context, self.memory, _MORE_ROOM)
+            _log.warning("A context of %d tokens may not fit the learner: %s; %s.", context, self.memory, MORE_ROOM)
 
 
 def _store(passes: Iterator[Pass], terms: list[Term], field: str) -> list[Pass]:

@@ -14,6 +14,8 @@ from ..config import ModelConfig, RunConfig
 from ..errors import SetupError
 from ..policy import Policy, read_model_config
 
+MORE_ROOM = "learner.ranks, learner.offload_optimizer and model.lora_rank make room"
+
 _USABLE = 0.9
 """The rest goes to fragmentation and to the libraries' own buffers."""
 _SAVED_PER_OUTPUT = 2

@@ -56,17 +56,16 @@ async def engine(run: Subject) -> str:
 
 
 async def memory(run: Subject) -> str:
-    from ..learner import estimate_memory
+    from ..learner.memory import MORE_ROOM, estimate_memory
 
     needs(run.shapes, "the model")
     if run.on_cluster:
         raise SkipError(f"the learner is on the cluster. With 80 GB GPUs, {estimate_memory(run.config, 80 * 10**9)}")
     estimate, context = estimate_memory(run.config), run.config.rollout.max_context_tokens
-    room = "learner.ranks, learner.offload_optimizer and model.lora_rank make room"
     if estimate.fixed > estimate.capacity:
-        run.note("problem", f"the model does not fit the learner: {estimate}; {room}")
+        run.note("problem", f"the model does not fit the learner: {estimate}; {MORE_ROOM}")
     elif context > estimate.tokens(estimate.fastest(context)):
-        run.note("warning", f"a context of {context:,} tokens may not fit the learner: {estimate}; {room}")
+        run.note("warning", f"a context of {context:,} tokens may not fit the learner: {estimate}; {MORE_ROOM}")
     return str(estimate)
 
 

@@ -23,6 +23,7 @@ Check = Callable[["Subject"], Awaitable[str]]
 """It notes what is wrong on the subject, or raises. What it returns is shown if nothing was."""
 
 _LISTED = 5
+_BY_TASK = ("tasks", "images", "trial")
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,7 @@ class Subject:
         if (more := len(self.findings) - before - _LISTED) > 1:
             level = self.findings[-1].level
             del self.findings[-more:]
-            self.note(
-                level, f"{more:,} more like these; `lego-rl screen` keeps the tasks that work, and lists the rest"
-            )
+            self.note(level, f"{more:,} more like these" + "; `lego-rl screen` lists them" * (self._check in _BY_TASK))
 
     def note(self, level: Level, message: str) -> None:
         finding = Finding(self._check, level, " ".join(message.split()))

@@ -39,7 +39,7 @@ _SHELL = {
 _FILE = re.compile(r"\b[\w-]{1,80}\.[A-Za-z]\w{0,7}\b")
 _PATCHED = re.compile(r"^(?:\*\*\* \w+ File:|\+\+\+) (.+)", re.MULTILINE)
 _FAILED = re.compile(
-    r"^(?:Error\b|ERROR\b|<tool_use_error>|Traceback \(most recent call last\)|FAILED\b|A test failed"
+    r"^(?:Error\b|ERROR\b|<tool_use_error>|Traceback \(most recent call last\)|FAILED\b|A test failed|The code failed"
     r"|Tool call error|Tool '\S*' not found|That reply has no valid code|unsupported call"
     r"|The arguments provided to the tool are invalid)"
     r"|(?:^Exit code|exited with code|with exit code|<returncode>|\"returncode\":) ?-?[1-9]",

@@ -85,7 +85,7 @@ class VllmProcess:
 async def run_vllm(config: RunConfig, plan: ServerPlan, number: int) -> AsyncIterator[VllmProcess]:
     """Its log goes to the run folder if this node has that, and otherwise to the temporary folder."""
     if not config.vllm.command and not find_spec("vllm"):
-        raise SetupError("vLLM is not installed; run `uv sync --extra vllm`, or set vllm.command or vllm.urls")
+        raise SetupError("vLLM is not installed; add the vllm extra, or set vllm.command or vllm.urls")
     with socket.create_server((plan.host, 0)) as free:
         port = free.getsockname()[1]
     argv, env = server_command(config, plan, port)
