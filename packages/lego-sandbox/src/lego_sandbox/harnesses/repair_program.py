@@ -28,8 +28,7 @@ def main() -> None:
     sources, tests = survey(issue)
     from_scratch = len(sources) == 1 and not "".join(sources.values()).strip()
     request = REQUEST_ANEW if from_scratch else REQUEST
-    opening = issue.strip() if from_scratch else with_code(issue, sources)
-    messages = [{"role": "user", "content": f"{opening}\n{request}"}]
+    messages = [{"role": "user", "content": first_message(issue, {} if from_scratch else sources, request)}]
     for turn in range(1, turns + 1):
         reply = complete(messages)
         edited = write_anew(reply, sources) if from_scratch else apply(reply, sources)
@@ -62,10 +61,10 @@ def survey(issue: str) -> tuple[Sources, Sources]:
     return named or {path: text for path, text in sources.items() if text.strip()} or sources, tests
 
 
-def with_code(issue: str, sources: Sources) -> str:
+def first_message(issue: str, sources: Sources, request: str = REQUEST) -> str:
     headings = {path: f"# {path}\n" if len(sources) > 1 else "" for path in sources}
     shown = [f"```python\n{headings[path]}{text.strip()}\n```" for path, text in sources.items()]
-    return "\n\n".join([*shown, issue.strip()])
+    return "\n\n".join([*shown, f"{issue.strip()}\n{request}"])
 
 
 def complete(messages: list[dict[str, str]]) -> str:
