@@ -50,6 +50,8 @@ def test_a_local_ray_is_private_and_ends_with_the_trainer(coin):
 @pytest.fixture
 def cluster(monkeypatch):
     settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_ENABLED": "0"}
+    # Ray is imported here, before the trainer can stop it from building a second environment under `uv run`.
+    settings["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     for name, value in (settings | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}).items():
         monkeypatch.setenv(name, value)
     from ray.cluster_utils import Cluster

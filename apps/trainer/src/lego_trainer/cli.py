@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from .commands import printable
 from .errors import problems, user_errors
+from .process import collect_rarely
 
 _COMMANDS = (
     *("demo", "check", "train", "eval"),
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, rest = _parser().parse_known_args(argv)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    collect_rarely()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         result, text = asyncio.run(args.run(args, rest))

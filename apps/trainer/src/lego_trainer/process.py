@@ -1,6 +1,8 @@
 """Settings of the trainer's own process."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -8,6 +10,7 @@ import resource
 from .errors import SetupError
 
 _FILES_PER_ROLLOUT = 12
+_USUAL_THRESHOLD = gc.get_threshold()
 
 
 def allow_open_files(concurrency: int) -> None:
@@ -35,3 +38,14 @@ def tune_cpu_libraries() -> None:
     # Shapes rarely come back, and a thousand cached kernels scattered over the heap pin gigabytes of it.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+
+
+def collect_rarely() -> None:
+    """Searching torch's objects for cycles, while it is imported and again at the exit, takes a fifth of that time."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
+def collect_as_usual() -> None:
+    """Before any weight is loaded, since a cycle may hold a large tensor."""
+    gc.set_threshold(*_USUAL_THRESHOLD)

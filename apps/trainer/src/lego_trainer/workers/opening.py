@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from lego_data import Task
 
 from ..config import RunConfig
-from ..process import allow_open_files, keep_freed_memory, tune_cpu_libraries
+from ..process import allow_open_files, collect_as_usual, keep_freed_memory, tune_cpu_libraries
 from ..rollouts.agents import find_harness, open_agents
 
 if TYPE_CHECKING:
@@ -46,6 +46,7 @@ async def open_workers(
             place = LocalPlace(config := within_context(config), agents, stack)
         from .placement import place_workers
 
+        collect_as_usual()
         yield await stack.enter_async_context(place_workers(config, place, learning, checkpoint))
 
 
