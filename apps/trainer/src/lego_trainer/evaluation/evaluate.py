@@ -15,7 +15,7 @@ from ..config import RunConfig, load_config
 from ..display import Display
 from ..errors import SetupError
 from ..rollouts.rollout import Job, Rollout
-from ..storage.store import is_running, read_run
+from ..storage.store import RunFolder, is_running, read_run
 from ..training.collector import Collector
 from ..training.health import Health
 from ..workers.opening import open_workers
@@ -40,9 +40,9 @@ def find_subject(source: Path, overrides: Mapping[str, object]) -> Subject:
             raise SetupError(f"{run} is training on the servers in vllm.urls; name others with --vllm.urls, or wait")
         if checkpoint or "model.name" in overrides:
             return Subject(config, checkpoint)
-        if not (saved := sorted(run.glob("checkpoints/step-*[0-9]"))):
+        if not (saved := RunFolder(run, 1).latest_checkpoint()[1]):
             raise SetupError(f"{run} has no checkpoint; wait for one, or name a model with --model.name")
-        return Subject(config, saved[-1].resolve())
+        return Subject(config, saved.resolve())
     own = {"out": _unused(Path("runs/evals"))}
     if source.suffix.lower() == ".toml":
         return Subject(load_config(source, {**own, **overrides}))
